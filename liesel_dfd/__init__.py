@@ -1,0 +1,1 @@
+"""Bayesian inference for discrete models with intractable normalising constants."""

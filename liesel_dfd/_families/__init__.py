@@ -1,0 +1,1 @@
+"""Ready-made energies, with log-ratios in closed form."""

@@ -1,0 +1,1 @@
+"""Estimation, calibration, kernels and the sampling engine."""

@@ -1,0 +1,1 @@
+"""Tables, checks and plots of a fitted model."""
