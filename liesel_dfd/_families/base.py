@@ -1,0 +1,96 @@
+"""What all families share: rules for the shapes of their inputs, and a few array helpers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+
+from .._energy import Energy, Inputs, Layout, Shapes
+from .._spaces import AnyArray
+
+
+class Accepts(NamedTuple):
+    """The shapes that one input may have."""
+
+    shared: Sequence[tuple[int, ...]]
+    each_row: Sequence[tuple[int, ...]] = ()
+    """Shapes after a first axis that runs over observations."""
+    required: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Family(Energy):
+    """An energy with named inputs and log-ratios in closed form."""
+
+    def accepts(self, site_shape: tuple[int, ...]) -> dict[str, Accepts]:
+        """The inputs and their shapes, for observations of this shape."""
+        raise NotImplementedError
+
+    def per_row(self, shape: tuple[int, ...], inputs: Shapes) -> set[str]:
+        family, accepted = type(self).__name__, self.accepts(shape[1:])
+        required = {name for name, rule in accepted.items() if rule.required}
+        if not required <= set(inputs) <= set(accepted):
+            listed = [name if name in required else f"{name} (optional)" for name in accepted]
+            raise TypeError(f"{family} takes the inputs {', '.join(listed)}; got {list(inputs)}.")
+        names = set()
+        for name, given in inputs.items():
+            rule = accepted[name]
+            by_row = [(shape[0], *rest) for rest in rule.each_row]
+            if given in rule.shared and given in by_row and shape[0] > 1:
+                raise ValueError(
+                    f"{family}: `{name}` of shape {given} could run over the rows or the sites of "
+                    f"data of shape {shape}. Broadcast it to {shape} yourself."
+                )
+            if given in by_row and given not in rule.shared:
+                names.add(name)
+            elif given not in rule.shared:
+                allowed = " or ".join(map(str, dict.fromkeys([*rule.shared, *by_row])))
+                raise ValueError(
+                    f"{family}: for data of shape {shape}, `{name}` must have shape {allowed}, but "
+                    f"has shape {given}. Axis 0 of the data runs over observations: are they "
+                    "transposed?"
+                )
+        return names
+
+    def vector_size(self, site_shape: tuple[int, ...]) -> int:
+        """The number of sites, for a family whose observations are vectors."""
+        if len(site_shape) != 1:
+            raise ValueError(
+                f"{type(self).__name__} needs data of shape (rows, sites), but each observation "
+                f"has shape {site_shape}. Give one observation as data of shape (1, sites)."
+            )
+        return site_shape[0]
+
+
+def by_site(
+    name: str, inputs: Inputs, layout: Layout, blocks: AnyArray, trailing: int = 0
+) -> jax.Array:
+    """An input at the given sites, shaped to broadcast against (rows, blocks, *trailing axes)."""
+    value = jnp.asarray(inputs[name])
+    rows = len(value) if name in layout.per_row else 1
+    value = value.reshape(rows, -1, *value.shape[value.ndim - trailing :])
+    return value if value.shape[1] == 1 else value[:, blocks]
+
+
+def level_change(table: jax.Array, y: jax.Array, shift: AnyArray) -> jax.Array:
+    """table[..., y + shift] - table[..., y], without a gather, whose gradient is slow."""
+    levels = jnp.arange(table.shape[-1], dtype=y.dtype)
+    entered = jnp.where((y + shift)[..., None] == levels, table, 0).sum(-1)
+    return entered - jnp.where(y[..., None] == levels, table, 0).sum(-1)
+
+
+def log_factorial_ratio(y: jax.Array, shift: AnyArray, layout: Layout) -> jax.Array:
+    """log (y + shift)! - log y!, accurate even where both terms are in the millions."""
+    if layout.unit_steps:
+        return shift * jnp.log(jnp.maximum(jnp.maximum(y, y + shift), 1))
+    start, end = y + 1, y + shift + 1
+
+    def stirling_rest(x: jax.Array) -> jax.Array:
+        return 1 / (12 * x) - 1 / (360 * x**3) + 1 / (1260 * x**5)
+
+    series = (start - 0.5) * jnp.log1p(shift / start) + shift * (jnp.log(end) - 1)
+    series += stirling_rest(end) - stirling_rest(start)
+    return jnp.where(jnp.minimum(start, end) < 32, gammaln(end) - gammaln(start), series)

@@ -1,0 +1,153 @@
+"""The energy of a user's own `log_q`."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from ._energy import (
+    ALL,
+    MAX_PRECOMPUTED,
+    Description,
+    Energy,
+    Inputs,
+    Layout,
+    Shapes,
+    at_neighbours,
+    distinct,
+    padded,
+)
+from ._program import compiled, float_type
+from ._spaces import AnyArray, Space
+
+
+@dataclass(frozen=True, eq=False)
+class LogQ(Energy):
+    """A plain function `log_q(y, **inputs)` of one observation."""
+
+    function: Callable[..., jax.Array]
+    on_space: Space
+
+    @property
+    def space(self) -> Space:
+        return self.on_space
+
+    def log_q(self, y: jax.Array, *args: Any, **inputs: Any) -> jax.Array:
+        try:
+            value = jnp.asarray(self.function(y, **inputs))
+        except (TypeError, ValueError) as error:
+            shapes = {name: jnp.shape(value) for name, value in inputs.items()}
+            raise ValueError(
+                f"log_q failed on one observation of shape {y.shape} with inputs of shapes "
+                f"{shapes}: {error}\nAxis 0 of the data must run over observations (are they "
+                "transposed?), and `per_row` must name each input that has one entry per row."
+            ) from error
+        if value.size != 1:
+            raise ValueError(
+                f"log_q must return one number, shape (), for an observation of shape {y.shape}, "
+                f"but returned shape {value.shape}. Sum over the sites, and name in `per_row` "
+                "each input that has one entry per row."
+            )
+        return value.reshape(()).astype(jnp.result_type(value, float))
+
+    def per_row(self, shape: tuple[int, ...], inputs: Shapes) -> set[str]:
+        try:
+            inspect.signature(self.function).bind(None, **inputs)
+        except TypeError as error:
+            raise TypeError(
+                f"log_q cannot be called as log_q(y, {', '.join(f'{k}=...' for k in inputs)}): "
+                f"{error}. Give the node one keyword input for each argument after the first."
+            ) from None
+        return set()
+
+    def describe(
+        self, y: np.ndarray, shift: Callable[[AnyArray], AnyArray], inputs: Inputs, layout: Layout
+    ) -> Description | None:
+        if layout.per_row:
+            return None
+        summarise, finish = _split(
+            lambda flat, values: self.log_q(layout.observation(flat), **values), y[0], inputs
+        )
+        size = jax.eval_shape(summarise, y[0]).size
+        moves, blocks = len(jax.eval_shape(shift, y)), len(self.space.block_sites(layout.sites))
+        if not 0 < size * len(y) * (moves * blocks + 1) <= MAX_PRECOMPUTED // 4:
+            return None
+
+        def summaries(y: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return at_neighbours(lambda flat, _: summarise(flat), self.space, y, shift(y), ALL)
+
+        here, there = map(np.asarray, compiled(summaries, y)(y))
+        states, position = distinct(np.concatenate([here, there.reshape(-1, size)]))
+        states = padded(states, len(position))
+        own = np.broadcast_to(position[: len(y), None], (1, len(y), blocks))
+        keys = np.concatenate([own, position[len(y) :].reshape(moves, len(y), blocks)])
+
+        def ratios(keys: AnyArray, inputs: Inputs) -> jax.Array:
+            values = jax.vmap(lambda summary: finish(summary, inputs))(states)[keys.T]
+            return values[1:] - values[0]
+
+        return Description(np.moveaxis(keys, 0, -1).astype(np.int32), ratios)
+
+
+def _split(
+    function: Callable[[jax.Array, Inputs], jax.Array], y: np.ndarray, inputs: Inputs
+) -> tuple[Callable[[jax.Array], jax.Array], Callable[[jax.Array, Inputs], jax.Array]]:
+    """Factor `function(y, inputs)` as `finish(summarise(y), inputs)`.
+
+    `summarise` does every operation that needs no input, such as a quadratic form or a
+    log-factorial of y, and returns the values that the rest uses as one flat vector.
+    """
+    closed = jax.make_jaxpr(function)(y, dict(inputs))
+    jaxpr = closed.jaxpr
+    of_data, of_inputs = {jaxpr.invars[0]}, set(jaxpr.invars[1:])
+    early, late = [], []
+    for eqn in jaxpr.eqns:
+        used = {v for v in eqn.invars if not isinstance(v, Literal)}
+        if used & of_inputs:
+            of_inputs.update(eqn.outvars)
+            late.append(eqn)
+            continue
+        early.append(eqn)
+        if used & of_data:
+            of_data.update(eqn.outvars)
+        else:
+            late.append(eqn)
+    needed = [v for eqn in late for v in eqn.invars] + list(jaxpr.outvars)
+    handed = list(dict.fromkeys(v for v in needed if not isinstance(v, Literal) and v in of_data))
+
+    def evaluate(eqns: list, given: dict, wanted: list) -> list[jax.Array]:
+        values = dict(zip(jaxpr.constvars, closed.consts, strict=True)) | given
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else values[atom]
+
+        for eqn in eqns:
+            out = _apply(eqn, [read(v) for v in eqn.invars])
+            values.update(zip(eqn.outvars, out, strict=True))
+        return [read(v) for v in wanted]
+
+    def summarise(y: jax.Array) -> jax.Array:
+        parts = evaluate(early, {jaxpr.invars[0]: y}, handed)
+        return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(p).astype(float_type()) for p in parts)])
+
+    def finish(summary: jax.Array, inputs: Inputs) -> jax.Array:
+        parts = jnp.split(summary, np.cumsum([v.aval.size for v in handed])[:-1])
+        given = {
+            v: part.reshape(v.aval.shape).astype(v.aval.dtype)
+            for v, part in zip(handed, parts, strict=True)
+        }
+        given.update(zip(jaxpr.invars[1:], jax.tree.leaves(dict(inputs)), strict=True))
+        return evaluate(late, given, list(jaxpr.outvars))[0]
+
+    return summarise, finish
+
+
+def _apply(eqn: Any, arguments: list) -> list:
+    """Evaluate one equation of a jaxpr."""
+    out = eqn.primitive.bind(*arguments, **eqn.primitive.get_bind_params(eqn.params))
+    return out if eqn.primitive.multiple_results else [out]

@@ -1,0 +1,47 @@
+"""Every use of Liesel's private parts. `tests/test_private.py` holds them to the pinned release."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import liesel.model as lsl
+
+
+def value_as_given(var: lsl.Var) -> Any:
+    """What the user passed to a variable that is being constructed; otherwise its value.
+
+    Liesel converts the value before it attaches the distribution. By then 2**32 + 5 has become
+    5 and a frame has lost its column names, and only the constructor's argument still knows.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is lsl.Var.__init__.__code__ and frame.f_locals["self"] is var:
+            given = frame.f_locals["value"]
+            converted_by_user = var._convert is not lsl.Var.convert_value
+            return var.value if converted_by_user or var.weak else given
+        frame = frame.f_back
+    return var.value
+
+
+@dataclass
+class _Guarded:
+    guard: Callable[[Any], Any]
+    convert: Callable[[Any], Any]
+
+    def __call__(self, value: Any) -> Any:
+        if self.convert is lsl.Var.convert_value:
+            return self.convert(self.guard(value))
+        return self.guard(self.convert(value))
+
+
+def guard_assignments(var: lsl.Var, guard: Callable[[Any], Any] | None) -> None:
+    """Pass each new value of a strong variable through `guard` first. None removes the guard."""
+    convert = var._convert.convert if isinstance(var._convert, _Guarded) else var._convert
+    var._convert = var.value_node._convert = _Guarded(guard, convert) if guard else convert
+
+
+def forget(node: lsl.Node) -> None:
+    """Take a node that nothing uses any more out of its model."""
+    if node.model is not None:
+        del node.model._nodes[node.name]

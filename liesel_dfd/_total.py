@@ -1,0 +1,152 @@
+"""The summed loss of one node, as a program that is traced once."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from ._correction import Correction, Stretch
+from ._energy import Energy, Inputs, Layout
+from ._log_q import LogQ
+from ._losses import Loss
+from ._observations import site_name
+from ._program import Program, compiled, float_type, run, stage
+from ._spaces import AnyArray, Counts, Labels
+from ._table import Table, build_table, dense_table
+
+# Below this many log-ratios, compiling well costs more than it saves on a single evaluation.
+_FEW_RATIOS = 10**5
+# The rounding error of a log q that leaves its log-ratios fewer than two digits.
+_LARGEST_ROUNDING = 1e-2
+
+
+@dataclass(frozen=True, eq=False)
+class Total:
+    """-temperature x the sum of a table's losses."""
+
+    table: Table
+    weight: AnyArray
+    input_shapes: Any
+    stretch: Stretch | None = None
+    """A calibration that acts on the log-ratios."""
+    offset: AnyArray = None
+    """Subtracted from each unit's loss, to keep a large sum accurate in float32."""
+    mesh: Mesh | None = None
+    """Devices that each hold a share of the rows."""
+
+    @classmethod
+    def of(
+        cls,
+        energy: Energy,
+        loss: Loss,
+        layout: Layout,
+        y: np.ndarray,
+        inputs: Inputs,
+        correction: Correction | None,
+    ) -> "Total":
+        shapes = {k: jax.ShapeDtypeStruct(v.shape, v.dtype) for k, v in inputs.items()}
+        if correction is None:
+            table = build_table(energy, loss, layout, y, shapes)
+            return cls(table, table.weight, shapes)
+        assert correction.rows is not None and correction.counts is not None
+        table = dense_table(energy, loss, layout, correction.rows, energy.space.width(y) or 0)
+        return cls(table, correction.counts.astype(float_type()), shapes, correction.stretch)
+
+    @classmethod
+    def of_traced(cls, energy: Energy, loss: Loss, layout: Layout, y: jax.Array) -> "Total":
+        """For data that are only known when the program runs, as in a minibatch."""
+        highest = energy.space.highest
+        width = 0 if highest is None else int(np.max(highest)) + 1
+        flat = jnp.where(energy.active(layout), y.reshape(len(y), -1), 0)
+        table = dense_table(energy, loss, layout, flat, width)
+        inside = energy.space.allows(table.rows, 0) if not loss.conditional or width else False
+        usable = jnp.all(inside) & jnp.all(table.rows % 1 == 0)
+        return cls(table, jnp.where(usable, jnp.ones(len(y)), jnp.nan), None)
+
+    def unit_losses(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        """The loss of each unit, and whether all its log-ratios are finite."""
+        ratios, moves = self.table.ratios(inputs)
+        finite = jnp.isfinite(ratios).all((0, 2))
+        if self.stretch is not None:
+            ratios = self.stretch(ratios.ravel()).reshape(ratios.shape)
+        return self.table.loss.terms(ratios, moves).sum(1), finite
+
+    def _sum(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        losses, finite = self.unit_losses(inputs)
+        if self.offset is not None:
+            losses = losses - self.offset
+        return jnp.sum(self.weight * losses), finite.all()
+
+    def _sum_over_devices(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        assert self.mesh is not None
+        (axis,), extra = self.mesh.axis_names, -len(self.weight) % self.mesh.size
+        per_row = {name: inputs[name] for name in self.table.layout.per_row}
+        shares = jax.tree.map(
+            lambda a: (np if isinstance(a, np.ndarray) else jnp).concatenate([a] + [a[:1]] * extra),
+            (self.table.rows, self.offset, per_row),
+        )
+
+        def local(shares: Any, weight: jax.Array, shared: Inputs) -> jax.Array:
+            rows, offset, per_row = shares
+            part = replace(self, table=replace(self.table, rows=rows), weight=weight, offset=offset)
+            return jax.lax.psum(part._sum({**shared, **per_row})[0], axis)
+
+        split, whole = PartitionSpec(axis), PartitionSpec()
+        summed = jax.shard_map(
+            local, mesh=self.mesh, in_specs=(split, split, whole), out_specs=whole, check_vma=False
+        )
+        shared = {name: value for name, value in inputs.items() if name not in per_row}
+        return summed(shares, np.pad(self.weight, (0, extra)), shared), jnp.asarray(True)
+
+    def _evaluate(self, inputs: Inputs, temperature: jax.Array) -> tuple[jax.Array, jax.Array]:
+        total, finite = (self._sum if self.mesh is None else self._sum_over_devices)(inputs)
+        log_prob = -temperature * total
+        # NUTS would move to +inf and stay there.
+        return jnp.where(jnp.isfinite(log_prob) & (temperature > 0), log_prob, -jnp.inf), finite
+
+    @cached_property
+    def _program(self) -> Program:
+        with jax.core.eval_context():
+            scalar = jax.ShapeDtypeStruct((), float_type())
+            program = stage(self._evaluate, self.input_shapes, scalar)
+            return program if self.mesh is not None else jax.device_put(program)
+
+    def evaluate(self, inputs: Inputs, temperature: Any) -> tuple[jax.Array, jax.Array]:
+        """The log-probability, and whether every log-ratio is finite."""
+        if not isinstance(temperature, jax.Array):
+            temperature = np.asarray(temperature)
+        temperature = temperature.astype(float_type())
+        if self.input_shapes is None:
+            return self._evaluate(inputs, temperature)
+        quick = np.prod(self.table.shape) < _FEW_RATIOS
+        return run(self._program, dict(inputs), temperature, quick=bool(quick))
+
+
+def check_neighbours(total: Total, inputs: Inputs, labels: Labels | None) -> None:
+    """Refuse a q that is zero, undefined or too inexact at an observation or next to one."""
+    table, inputs = total.table, dict(inputs)
+    if not total.evaluate(inputs, 1.0)[1]:
+        ratios = compiled(lambda values: table.ratios(values)[0], inputs, quick=True)(inputs)
+        wrong = table.by_block(~np.isfinite(ratios).all(0))[table.position]
+        row, block = np.argwhere(wrong)[0]
+        site = table.energy.space.block_sites(table.layout.sites)[block, 0]
+        raise ValueError(
+            f"log q is not finite at row {row}, or at its neighbour in "
+            f"{site_name(site, table.layout.site_shape, labels)} ({wrong.any(axis=1).sum()} rows "
+            "in all). q must be positive on the whole space: choose a space without the "
+            "impossible states, and check that the inputs' starting values are valid and not NaN."
+        )
+    counts = isinstance(table.energy, LogQ) and isinstance(table.energy.space, Counts)
+    if counts and (largest := table.rows.max()) > 1:
+        size = largest * np.log(largest)
+        if size * np.finfo(table.rows.dtype).eps > _LARGEST_ROUNDING:
+            raise ValueError(
+                f"The data hold counts up to {largest:,.0f}. There a log q is near {size:.1g}, and "
+                "differences between neighbours are lost in float32. Use a family such as "
+                "dfd.CMP() or dfd.ExponentialFamily, or switch on jax_enable_x64 and build the "
+                "model with to_float32=False."
+            )
