@@ -18,3 +18,4 @@ from ._inference.gibbs import attach_gibbs
 from ._inference.attach import attach_nuts
 from ._inference.mcmc import LieselMCMC
 from ._inference.minimize import Estimate, minimize
+from ._reports.pointwise import pointwise_loss

@@ -47,9 +47,9 @@ class Description(NamedTuple):
     """All that the log-ratios need from the data. Terms with equal keys are evaluated once."""
 
     keys: np.ndarray
-    """Shape (rows, blocks, k)."""
+    """Shape (k, blocks, rows)."""
     ratios: Callable[[AnyArray, Inputs], jax.Array]
-    """From keys (terms, k) and the inputs to log-ratios (moves, terms)."""
+    """From keys (k, terms) and the inputs to log-ratios (moves, terms)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class Energy:
         """Refuse values of the data (rows, sites) or inputs that make no sense together."""
 
     def active(self, layout: Layout) -> AnyArray:
-        """Which sites are part of the model."""
+        """Which sites are part of the model: True, or shape (sites, 1)."""
         return True
 
     def allows(self, y: AnyArray, shift: AnyArray, blocks: AnyArray, inputs: Inputs) -> AnyArray:
@@ -90,19 +90,20 @@ class Energy:
 
     def capacity(self, y: jax.Array, inputs: Inputs) -> jax.Array:
         """The most that each site of each row can hold, where the rows' totals are fixed."""
-        most = y.sum(1, keepdims=True) if self.space.highest is None else self.space.highest
+        highest = self.space.highest
+        most = y.sum(0) if highest is None else np.reshape(highest, (-1, 1))
         return jnp.broadcast_to(jnp.asarray(most, y.dtype), y.shape)
 
     def log_ratios(
         self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
     ) -> jax.Array:
-        """log q(moved y) - log q(y), for y (rows, sites) and shift (moves, rows, blocks)."""
+        """log q(moved y) - log q(y), for y (sites, rows) and shift (moves, blocks, rows)."""
 
         def log_q(flat: jax.Array, row: jax.Array) -> jax.Array:
             return self.log_q(layout.observation(flat), **layout.row_inputs(inputs, row))
 
         here, there = at_neighbours(log_q, self.space, y, shift, blocks)
-        return there - here[:, None]
+        return there - here
 
     def describe(
         self, y: np.ndarray, shift: Callable[[AnyArray], AnyArray], inputs: Inputs, layout: Layout
@@ -136,10 +137,10 @@ def at_neighbours(
     Neighbours are built a batch at a time, and again for a gradient, so that memory does not
     grow as rows x sites².
     """
-    y = jnp.asarray(y)
+    y = jnp.asarray(y).T
     blocks = jnp.arange(len(space.block_sites(y.shape[1])))[blocks]
     rows = jnp.arange(len(y))
-    shift = jnp.broadcast_to(shift, (len(shift), len(y), len(blocks)))
+    shift = jnp.broadcast_to(shift, (len(shift), len(blocks), len(y)))
 
     def at_block(row: jax.Array, block: jax.Array, shifts: jax.Array) -> jax.Array:
         return jax.vmap(lambda by: function(space.move(y[row], block, by), row))(shifts)
@@ -149,8 +150,8 @@ def at_neighbours(
         return _in_batches(lambda block, by: at_block(row, block, by), batch, blocks, shifts)
 
     batch = _CELLS_AT_ONCE // (len(shift) * len(blocks) * y.shape[1])
-    there = _in_batches(at_row, batch, rows, jnp.moveaxis(shift, 0, -1))
-    return jax.vmap(function)(y, rows), jnp.moveaxis(there, 2, 0)
+    there = _in_batches(at_row, batch, rows, shift.T)
+    return jax.vmap(function)(y, rows), jnp.swapaxes(there, 0, 2)
 
 
 def _in_batches(function: Callable[..., jax.Array], size: int, *arrays: jax.Array) -> jax.Array:

@@ -71,11 +71,12 @@ class LogQ(Energy):
         if layout.per_row:
             return None
         summarise, finish = _split(
-            lambda flat, values: self.log_q(layout.observation(flat), **values), y[0], inputs
+            lambda flat, values: self.log_q(layout.observation(flat), **values), y[:, 0], inputs
         )
-        size = jax.eval_shape(summarise, y[0]).size
+        rows = y.shape[1]
+        size = jax.eval_shape(summarise, y[:, 0]).size
         moves, blocks = len(jax.eval_shape(shift, y)), len(self.space.block_sites(layout.sites))
-        if not 0 < size * len(y) * (moves * blocks + 1) <= MAX_PRECOMPUTED // 4:
+        if not 0 < size * rows * (moves * blocks + 1) <= MAX_PRECOMPUTED // 4:
             return None
 
         def summaries(y: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -83,15 +84,15 @@ class LogQ(Energy):
 
         here, there = map(np.asarray, compiled(summaries, y)(y))
         states, position = distinct(np.concatenate([here, there.reshape(-1, size)]))
-        states = padded(states, len(position))
-        own = np.broadcast_to(position[: len(y), None], (1, len(y), blocks))
-        keys = np.concatenate([own, position[len(y) :].reshape(moves, len(y), blocks)])
+        states = np.ascontiguousarray(padded(states, len(position)).T)
+        own = np.broadcast_to(position[:rows], (1, blocks, rows))
+        keys = np.concatenate([own, position[rows:].reshape(moves, blocks, rows)])
 
         def ratios(keys: AnyArray, inputs: Inputs) -> jax.Array:
-            values = jax.vmap(lambda summary: finish(summary, inputs))(states)[keys.T]
+            values = jax.vmap(lambda summary: finish(summary, inputs), 1)(states)[keys]
             return values[1:] - values[0]
 
-        return Description(np.moveaxis(keys, 0, -1).astype(np.int32), ratios)
+        return Description(keys.astype(np.int32), ratios)
 
 
 def _split(

@@ -1,6 +1,6 @@
-"""Losses: from log-ratios between neighbours to one number for each row and block.
+"""Losses: from log-ratios between neighbours to one number for each block and row.
 
-Everywhere, `ratios` is log q(neighbour) - log q(y), of shape (moves, rows, blocks), and is
+Everywhere, `ratios` is log q(neighbour) - log q(y), of shape (moves, blocks, rows), and is
 zero for moves that are not valid. A loss is summed, never averaged, and smaller is better.
 """
 
@@ -63,7 +63,7 @@ class Loss:
         return space.alternatives(y, width) if self.conditional else space.neighbours(y)
 
     def terms(self, ratios: jax.Array, moves: Moves) -> jax.Array:
-        """The loss of each row and block."""
+        """The loss of each block and row."""
         raise NotImplementedError
 
     def score_moments(self, ratios: jax.Array, moves: Moves) -> tuple[jax.Array, jax.Array]:

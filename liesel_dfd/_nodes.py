@@ -410,3 +410,22 @@ def loss_nodes(model: lsl.Model) -> list[LossNode]:
         raise TypeError(f"Expected a model, lsl.Model([y]), but got {model!r}.")
     model.update()
     return [node for node in model.nodes.values() if isinstance(node, LossNode)]
+
+
+def loss_node_of(target: lsl.Var | lsl.Model) -> LossNode:
+    """The loss node of a variable, or the only one of a model."""
+    if isinstance(target, lsl.Var):
+        if not isinstance(target.dist_node, LossNode) or target.model is None:
+            raise ValueError(
+                f"{target!r} must have a DFD, LogisticRatio or Pseudolikelihood node, and be part "
+                "of a model that you keep a reference to."
+            )
+        target.model.update()
+        return target.dist_node
+    nodes = loss_nodes(target)
+    if len(nodes) != 1:
+        raise ValueError(
+            f"The model has {len(nodes)} loss nodes. Pass the observed variable that you mean, "
+            "such as model.vars['y']."
+        )
+    return nodes[0]

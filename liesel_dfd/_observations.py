@@ -98,7 +98,7 @@ def observe(data: Any, energy: Energy, labels: Labels | None) -> Observations:
         )
     active = energy.active(Layout(site_shape, frozenset(), True))
     if active is not True:
-        flat = np.where(active, flat, 0)
+        flat = np.where(active.T, flat, 0)
 
     def refuse(row: int, site: int | None, why: str) -> ValueError:
         if site is None:

@@ -100,8 +100,9 @@ def inline(program: Program, *args: Any) -> Any:
 def _runner(quick: bool) -> Callable[..., Any]:
     options: dict[str, Any] = {}
     if jax.default_backend() == "cpu":
-        # XLA's YNNPACK fusions are slower than its own loops on these small, repeated products.
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        # YNNPACK speeds up XLA's sums, but slows down small matrix products.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+        options["xla_cpu_prefer_vector_width"] = 512
         if quick:
             options["xla_backend_optimization_level"] = 0
     return jax.jit(lambda program, *args: program(*args), compiler_options=options)

@@ -85,7 +85,7 @@ class Simulator:
         else:
             y, status = self._draw_by_gibbs(key, inputs, usable)
         usable &= jnp.all(y < MAX_COUNT - _WINDOW)
-        y = jnp.where(self.energy.active(self.layout), y, 0)
+        y = jnp.where(self.energy.active(self.layout), y, 0).T
         return y.astype(int), jnp.where(usable, status, Status.NO_NORMALISER)
 
     def draw_many(self, seed: Any, inputs: Inputs, varying: Inputs, count: int) -> np.ndarray:
@@ -164,7 +164,7 @@ class Simulator:
             batch_size=max(1, 2**13 // len(rows)),
         )
         finite = jnp.isfinite(log_q.max(0)).all()
-        return states[self._pick(key, log_q)], jnp.where(finite, Status.OK, Status.NO_NORMALISER)
+        return states[self._pick(key, log_q)].T, jnp.where(finite, Status.OK, Status.NO_NORMALISER)
 
     def _listed_values(self) -> int:
         """How many values to list for data that are one block; 0 if that cannot be done."""
@@ -178,15 +178,15 @@ class Simulator:
         return count if count * self._distributions() <= _MAX_LISTED_CELLS else 0
 
     def _draw_one_block(self, key: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
-        y = jnp.asarray(self.template)
-        some = y[: self._distributions()]
+        y = jnp.asarray(self.template.T)
+        some = y[:, : self._distributions()]
         values = jnp.arange(self._listed_values(), dtype=y.dtype)[:, None, None]
-        log_weights = self._log_weights(some, values - some[:, :1], ALL, inputs)[..., 0]
+        log_weights = self._log_weights(some, values - some[0], ALL, inputs)[:, 0]
         drawn = self._pick(key, log_weights).astype(y.dtype)
         if isinstance(self.energy.space, FixedTotal):
-            return jnp.stack([drawn, y.sum(1) - drawn], axis=1), jnp.asarray(Status.OK)
+            return jnp.stack([drawn, y.sum(0) - drawn]), jnp.asarray(Status.OK)
         complete = jnp.all(log_weights[-1] < log_weights.max(0) - 25)
-        return drawn[:, None], jnp.where(complete, Status.OK, Status.LIST_TOO_SHORT)
+        return drawn[None], jnp.where(complete, Status.OK, Status.LIST_TOO_SHORT)
 
     def _log_weights(
         self, y: jax.Array, shift: jax.Array, blocks: AnyArray, inputs: Inputs
@@ -198,17 +198,17 @@ class Simulator:
 
     def _resample(self, key: jax.Array, y: jax.Array, blocks: jax.Array, inputs: Inputs) -> Any:
         """Draw the given blocks from their conditional, or from a random window of it."""
-        space, shape = self.energy.space, (len(y), len(blocks))
+        space, shape = self.energy.space, (len(blocks), y.shape[1])
         paired = isinstance(space, FixedTotal)
         width = space.width(self.template) or MAX_COUNT
         if width == 2 and not paired:
-            own = y[:, blocks]
+            own = y[blocks]
             ratios = self._log_weights(y, 1 - 2 * own[None], blocks, inputs)[0]
             flip = jax.random.uniform(key, shape) < jax.nn.sigmoid(ratios)
-            return y.at[:, blocks].set(jnp.where(flip, 1 - own, own))
+            return y.at[blocks].set(jnp.where(flip, 1 - own, own))
         window_key, key = jax.random.split(key)
         if width <= 2 * _WINDOW and not paired:
-            shifts = jnp.arange(width, dtype=y.dtype)[:, None, None] - y[:, blocks]
+            shifts = jnp.arange(width, dtype=y.dtype)[:, None, None] - y[blocks]
         else:
             # The window's place and stride do not depend on y, which keeps the move exact.
             size, strides = min(_WINDOW, 2 * width), math.log(max(width / _WINDOW, 1), 4)
@@ -219,8 +219,8 @@ class Simulator:
         choice = _choose(key, self._log_weights(y, shifts, blocks, inputs))
         shift = jnp.take_along_axis(shifts, choice[None], axis=0)[0]
         if paired:
-            return jax.vmap(space.move, (0, None, 0))(y, blocks[0], shift[:, 0])
-        return y.at[:, blocks].set(y[:, blocks] + shift)
+            return jax.vmap(space.move, (1, None, 0), 1)(y, blocks[0], shift[0])
+        return y.at[blocks].set(y[blocks] + shift)
 
     def _sweep(self, key: jax.Array, y: jax.Array, inputs: Inputs) -> jax.Array:
         colours = jnp.asarray(self.energy.colours(self.layout))
@@ -237,15 +237,16 @@ class Simulator:
             ends = self.energy.capacity(y, inputs)
 
             def fill(room: jax.Array) -> jax.Array:
-                return jnp.clip(y.sum(1, keepdims=True) - (room.cumsum(1) - room), 0, room)
+                return jnp.clip(y.sum(0) - (room.cumsum(0) - room), 0, room)
 
-            return fill(ends), fill(ends[:, ::-1])[:, ::-1]
-        top = jnp.minimum(2 * y + 10, MAX_COUNT) if space.highest is None else space.highest
-        return jnp.zeros_like(y), jnp.broadcast_to(jnp.asarray(top, y.dtype), y.shape)
+            return fill(ends), fill(ends[::-1])[::-1]
+        if space.highest is None:
+            return jnp.zeros_like(y), jnp.minimum(2 * y + 10, MAX_COUNT)
+        return jnp.zeros_like(y), self.energy.capacity(y, inputs)
 
     def _draw_by_gibbs(self, key: jax.Array, inputs: Inputs, usable: jax.Array) -> Any:
         pilot_key, key = jax.random.split(key)
-        y, status, sweeps = jnp.asarray(self.template), jnp.asarray(Status.OK), self.sweeps
+        y, status, sweeps = jnp.asarray(self.template.T), jnp.asarray(Status.OK), self.sweeps
         if sweeps is None:
             meeting, met = self._meeting_time(pilot_key, inputs, usable)
             status = jnp.where(met, Status.OK, Status.NOT_MIXED)
@@ -266,25 +267,25 @@ class Simulator:
         count = max(count, min(_PILOT_ROWS, max(1, 2**16 // sites)))
         rows = np.tile(np.arange(count) % total, 2)
         inputs = self.layout.row_inputs(inputs, rows)
-        low, high = self._opposite_starts(jnp.asarray(self.template[rows]), inputs)
-        low, high = low[:count], high[:count]
+        low, high = self._opposite_starts(jnp.asarray(self.template[rows].T), inputs)
+        low, high = low[:, :count], high[:, :count]
         active = self.energy.active(self.layout)
 
         def distance(a: jax.Array, b: jax.Array) -> jax.Array:
             gap = jnp.abs(a - b) if self.energy.space.ordered else a != b
-            return jnp.where(active, gap, 0).sum(1)
+            return jnp.where(active, gap, 0).sum(0)
 
         def step(state: Any) -> Any:
             sweep, y, met = state
             y = self._sweep(jax.random.fold_in(key, sweep), y, inputs)
-            a, b = y[:count], y[count:]
+            a, b = y[:, :count], y[:, count:]
             own = distance(a, low) + distance(b, high)
             return sweep + 1, y, met | (own >= distance(a, high) + distance(b, low))
 
         sweeps, _, met = jax.lax.while_loop(
             lambda state: usable & ~state[2].all() & (state[0] < MAX_PILOT_SWEEPS),
             step,
-            (0, jnp.concatenate([low, high]), jnp.zeros(count, bool)),
+            (0, jnp.hstack([low, high]), jnp.zeros(count, bool)),
         )
         return sweeps, met.all()
 

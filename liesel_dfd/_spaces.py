@@ -1,7 +1,8 @@
 """Spaces: which states exist, and which of them are neighbours.
 
 A state changes one *block* at a time. A block is a site, or a pair of sites on `FixedTotal`.
-Here data are always flat, of shape (rows, sites), and moves have shape (moves, rows, blocks).
+In JAX code, data have shape (sites, rows) and moves (moves, blocks, rows): with the long axis
+last, XLA's loops run two to three times as fast. NumPy checks take (rows, sites).
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ type AnyArray = Any
 
 
 class Moves(NamedTuple):
-    """Changes to one block each. The fields broadcast to (moves, rows, blocks)."""
+    """Changes to one block each. The fields broadcast to (moves, blocks, rows)."""
 
     shift: AnyArray
     """What the move adds to the site; for a pair, what passes from the second to the first."""
@@ -33,7 +34,7 @@ class Moves(NamedTuple):
 
 
 def along_moves(values: Sequence[int] | np.ndarray) -> np.ndarray:
-    """One value for each move, shaped to broadcast against (moves, rows, blocks)."""
+    """One value for each move, shaped to broadcast against (moves, blocks, rows)."""
     return np.asarray(values)[:, None, None]
 
 
@@ -78,7 +79,7 @@ class Space:
 
     def alternatives(self, y: AnyArray, width: int) -> Moves:
         """The moves to every other value of each block, which has at most `width` values."""
-        size = (np.asarray(self.highest) + 1).astype(y.dtype)
+        size = self._ceiling(y) + 1
         ahead = along_moves(range(1, width)).astype(y.dtype)
         return Moves(jnp.where(y + ahead < size, ahead, ahead - size), ahead < size)
 
@@ -88,7 +89,7 @@ class Space:
 
     def allows(self, y: AnyArray, shift: AnyArray, blocks: AnyArray = slice(None)) -> AnyArray:
         """Whether shifting the given blocks of each row stays in the space."""
-        moved = y[:, blocks] + shift
+        moved = y[blocks] + shift
         return (moved >= 0) & (moved <= self._ceiling(y)[blocks])
 
     def block_sites(self, sites: int) -> np.ndarray:
@@ -110,7 +111,7 @@ class Space:
 
     def _ceiling(self, y: AnyArray) -> jax.Array:
         highest = MAX_COUNT + 1 if self.highest is None else self.highest
-        return jnp.broadcast_to(np.asarray(highest, y.dtype), y.shape[1:])
+        return jnp.broadcast_to(np.asarray(highest, y.dtype), len(y))[:, None]
 
 
 @dataclass(frozen=True)
@@ -226,7 +227,7 @@ class FixedTotal(Space):
         return super().neighbours(y)._replace(down=True, up=True)
 
     def alternatives(self, y: AnyArray, width: int) -> Moves:
-        first = y[:, self.block_sites(y.shape[1])[:, 0]]
+        first = y[self.block_sites(len(y))[:, 0]]
         ahead = jnp.arange(1, width, dtype=y.dtype)[:, None, None]
         shift = jnp.where(first + ahead < width, ahead, ahead - width)
         return Moves(shift, self.allows(y, shift))
@@ -236,7 +237,7 @@ class FixedTotal(Space):
         return max(2, min(fullest_pair + 1, super().width(y) or fullest_pair + 1))
 
     def allows(self, y: AnyArray, shift: AnyArray, blocks: AnyArray = slice(None)) -> AnyArray:
-        first, second = jnp.asarray(self.block_sites(y.shape[1]))[blocks].T
+        first, second = jnp.asarray(self.block_sites(len(y)))[blocks].T
         return super().allows(y, shift, first) & super().allows(y, -shift, second)
 
     def block_sites(self, sites: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,38 +36,42 @@ class Table:
     layout: Layout
     width: int
     """The most values that a block can take; only the pseudolikelihood reads it."""
-    rows: AnyArray
-    """The distinct rows, flat and padded."""
+    y: AnyArray
+    """The distinct rows, padded, of shape (sites, rows)."""
     position: np.ndarray
     """For each observation, which row it is."""
     terms: Terms | None = None
 
+    @property
+    def rows(self) -> int:
+        return self.y.shape[1]
+
     @cached_property
     def counts(self) -> np.ndarray:
         """How often each row was observed."""
-        return np.bincount(self.position, minlength=len(self.rows))
+        return np.bincount(self.position, minlength=self.rows)
 
     @cached_property
     def incidence(self) -> sparse.csr_array:
         """How often each unit occurs in each row, shape (rows, units)."""
         if self.terms is None:
-            return sparse.eye_array(len(self.rows), format="csr")
+            return sparse.eye_array(self.rows, format="csr")
         row = np.indices(self.terms.position.shape)[0].ravel()
         entries = (np.ones(row.size), (row, self.terms.position.ravel()))
-        return sparse.csr_array(entries, shape=(len(self.rows), len(self.terms.keys)))
+        return sparse.csr_array(entries, shape=(self.rows, self.terms.keys.shape[1]))
 
     @cached_property
     def weight(self) -> np.ndarray:
         """How often each unit was observed."""
-        return (self.counts @ self.incidence).astype(self.rows.dtype)
+        return (self.counts @ self.incidence).astype(self.y.dtype)
 
     @cached_property
     def shape(self) -> tuple[int, int, int]:
-        """The shape of the log-ratios: moves, units, blocks."""
-        moves = len(jax.eval_shape(self._moves, self.rows).shift)
+        """The shape of the log-ratios: moves, blocks, units."""
+        moves = len(jax.eval_shape(self._moves, self.y).shift)
         if self.terms is not None:
-            return moves, len(self.terms.keys), 1
-        return moves, len(self.rows), len(self.energy.space.block_sites(self.layout.sites))
+            return moves, 1, self.terms.keys.shape[1]
+        return moves, len(self.energy.space.block_sites(self.layout.sites)), self.rows
 
     def _moves(self, y: AnyArray, inputs: Inputs | None = None) -> Moves:
         moves = self.loss.moves(self.energy.space, y, self.width)
@@ -82,29 +86,34 @@ class Table:
         """The log-ratios of all units, and the moves that they belong to."""
         if self.terms is not None:
             moves = self.terms.moves
-            ratios = self.terms.ratios(self.terms.keys, inputs)[..., None]
+            ratios = self.terms.ratios(self.terms.keys, inputs)[:, None]
         else:
-            y = jnp.asarray(self.rows)
+            y = jnp.asarray(self.y)
             moves = self._moves(y, inputs)
             ratios = self.energy.log_ratios(y, moves.shift, ALL, inputs, self.layout)
         return jnp.where(moves.valid, ratios, 0), moves
 
     def losses(self, inputs: Inputs) -> jax.Array:
         """The loss of each unit."""
-        return self.loss.terms(*self.ratios(inputs)).sum(1)
+        return self.loss.terms(*self.ratios(inputs)).sum(0)
 
     def by_observation(self, units: np.ndarray) -> np.ndarray:
         """Sum values along a first axis of units into one along the observations."""
         return (self.incidence @ units)[self.position]
 
     def by_block(self, terms: np.ndarray) -> np.ndarray:
-        """Spread values of shape (units, blocks) out to (rows, blocks)."""
-        return terms if self.terms is None else terms[self.terms.position, 0]
+        """Spread values of shape (blocks, units) out to (observations, blocks)."""
+        return (terms.T if self.terms is None else terms[0, self.terms.position])[self.position]
 
 
 def dense_table(energy: Energy, loss: Loss, layout: Layout, y: AnyArray, width: int) -> Table:
     """A table with one unit for each row of `y`, which may be a tracer."""
-    flat = y.reshape(len(y), -1).astype(float_type())
+    flat = y.reshape(len(y), -1).T
+    flat = (
+        np.ascontiguousarray(flat, float_type())
+        if isinstance(y, np.ndarray)
+        else flat.astype(float)
+    )
     layout = layout._replace(unit_steps=not loss.conditional)
     return Table(energy, loss, layout, width, flat, np.arange(len(y)))
 
@@ -118,7 +127,7 @@ def build_table(energy: Energy, loss: Loss, layout: Layout, y: np.ndarray, input
         rows, position = distinct(y)
         rows = padded(rows, len(y))
     table = replace(dense_table(energy, loss, layout, rows, width), position=position)
-    moves, _, blocks = table.shape
+    moves, blocks, _ = table.shape
     require_memory(
         32.0 * moves * len(rows) * blocks,
         f"A loss over {len(rows):,} distinct rows with {moves * blocks:,} neighbours each",
@@ -129,23 +138,21 @@ def build_table(energy: Energy, loss: Loss, layout: Layout, y: np.ndarray, input
 
 
 def _distinct_terms(table: Table, inputs: Inputs) -> Terms | None:
-    shapes: Any = {k: jax.ShapeDtypeStruct(v.shape, v.dtype) for k, v in inputs.items()}
     description = table.energy.describe(
-        table.rows, lambda y: table._moves(y).shift, shapes, table.layout
+        table.y, lambda y: table._moves(y).shift, inputs, table.layout
     )
     if description is None:
         return None
-    moves, rows, blocks = table.shape
-    constant = table.loss.moves(table.energy.space, np.zeros_like(table.rows[:1]), table.width)
-    valid = compiled(lambda y: table._moves(y).valid, table.rows, quick=True)(table.rows)
-    valid = np.moveaxis(np.broadcast_to(valid, table.shape), 0, -1)
-    keys = np.concatenate([valid.astype(description.keys.dtype), description.keys], axis=-1)
-    keys, position = distinct(keys.reshape(rows * blocks, -1))
-    keys = padded(keys, rows * blocks)
-    valid = np.ascontiguousarray(keys[:, :moves].T[..., None] > 0)
-    return Terms(
-        np.ascontiguousarray(keys[:, moves:]),
-        constant._replace(shift=None, valid=valid),
-        description.ratios,
-        position.reshape(rows, blocks),
+    moves, blocks, rows = table.shape
+
+    def kinds(y: jax.Array) -> Moves:
+        return table._moves(y)._replace(shift=None)
+
+    kind = jax.device_get(compiled(kinds, table.y, quick=True)(table.y))
+    valid = np.broadcast_to(kind.valid, table.shape).astype(description.keys.dtype)
+    keys, position = distinct(
+        np.concatenate([valid, description.keys]).T.reshape(rows * blocks, -1)
     )
+    keys = np.ascontiguousarray(padded(keys, rows * blocks).T)
+    kind = kind._replace(valid=keys[:moves, None] > 0)
+    return Terms(keys[moves:], kind, description.ratios, position.reshape(rows, blocks))

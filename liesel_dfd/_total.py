@@ -15,7 +15,7 @@ from ._log_q import LogQ
 from ._losses import Loss
 from ._observations import site_name
 from ._program import Program, compiled, float_type, run, stage
-from ._spaces import AnyArray, Counts, Labels
+from ._spaces import MAX_COUNT, AnyArray, Counts, Labels
 from ._table import Table, build_table, dense_table
 
 # Below this many log-ratios, compiling well costs more than it saves on a single evaluation.
@@ -61,19 +61,19 @@ class Total:
         """For data that are only known when the program runs, as in a minibatch."""
         highest = energy.space.highest
         width = 0 if highest is None else int(np.max(highest)) + 1
-        flat = jnp.where(energy.active(layout), y.reshape(len(y), -1), 0)
+        flat = jnp.where(np.ravel(energy.active(layout)), y.reshape(len(y), -1), 0)
         table = dense_table(energy, loss, layout, flat, width)
-        inside = energy.space.allows(table.rows, 0) if not loss.conditional or width else False
-        usable = jnp.all(inside) & jnp.all(table.rows % 1 == 0)
+        inside = (table.y >= 0) & (table.y <= np.reshape(highest or MAX_COUNT, (-1, 1)))
+        usable = jnp.all(inside & (table.y % 1 == 0)) & bool(width or not loss.conditional)
         return cls(table, jnp.where(usable, jnp.ones(len(y)), jnp.nan), None)
 
     def unit_losses(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         """The loss of each unit, and whether all its log-ratios are finite."""
         ratios, moves = self.table.ratios(inputs)
-        finite = jnp.isfinite(ratios).all((0, 2))
+        finite = jnp.isfinite(ratios).all((0, 1))
         if self.stretch is not None:
             ratios = self.stretch(ratios.ravel()).reshape(ratios.shape)
-        return self.table.loss.terms(ratios, moves).sum(1), finite
+        return self.table.loss.terms(ratios, moves).sum(0), finite
 
     def _sum(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         losses, finite = self.unit_losses(inputs)
@@ -85,22 +85,22 @@ class Total:
         assert self.mesh is not None
         (axis,), extra = self.mesh.axis_names, -len(self.weight) % self.mesh.size
         per_row = {name: inputs[name] for name in self.table.layout.per_row}
-        shares = jax.tree.map(
-            lambda a: (np if isinstance(a, np.ndarray) else jnp).concatenate([a] + [a[:1]] * extra),
-            (self.table.rows, self.offset, per_row),
-        )
+        lengthened = np.pad(np.arange(len(self.weight)), (0, extra))
+        offset = None if self.offset is None else self.offset[lengthened]
+        per_row = self.table.layout.row_inputs(per_row, lengthened) if extra else per_row
 
-        def local(shares: Any, weight: jax.Array, shared: Inputs) -> jax.Array:
-            rows, offset, per_row = shares
-            part = replace(self, table=replace(self.table, rows=rows), weight=weight, offset=offset)
+        def local(y: jax.Array, by_row: Any, shared: Inputs) -> jax.Array:
+            weight, offset, per_row = by_row
+            part = replace(self, table=replace(self.table, y=y), weight=weight, offset=offset)
             return jax.lax.psum(part._sum({**shared, **per_row})[0], axis)
 
-        split, whole = PartitionSpec(axis), PartitionSpec()
+        specs = PartitionSpec(None, axis), PartitionSpec(axis), PartitionSpec()
         summed = jax.shard_map(
-            local, mesh=self.mesh, in_specs=(split, split, whole), out_specs=whole, check_vma=False
+            local, mesh=self.mesh, in_specs=specs, out_specs=specs[2], check_vma=False
         )
+        by_row = (np.pad(self.weight, (0, extra)), offset, per_row)
         shared = {name: value for name, value in inputs.items() if name not in per_row}
-        return summed(shares, np.pad(self.weight, (0, extra)), shared), jnp.asarray(True)
+        return summed(self.table.y[:, lengthened], by_row, shared), jnp.asarray(True)
 
     def _evaluate(self, inputs: Inputs, temperature: jax.Array) -> tuple[jax.Array, jax.Array]:
         total, finite = (self._sum if self.mesh is None else self._sum_over_devices)(inputs)
@@ -131,7 +131,7 @@ def check_neighbours(total: Total, inputs: Inputs, labels: Labels | None) -> Non
     table, inputs = total.table, dict(inputs)
     if not total.evaluate(inputs, 1.0)[1]:
         ratios = compiled(lambda values: table.ratios(values)[0], inputs, quick=True)(inputs)
-        wrong = table.by_block(~np.isfinite(ratios).all(0))[table.position]
+        wrong = table.by_block(~np.isfinite(ratios).all(0))
         row, block = np.argwhere(wrong)[0]
         site = table.energy.space.block_sites(table.layout.sites)[block, 0]
         raise ValueError(
@@ -141,9 +141,9 @@ def check_neighbours(total: Total, inputs: Inputs, labels: Labels | None) -> Non
             "impossible states, and check that the inputs' starting values are valid and not NaN."
         )
     counts = isinstance(table.energy, LogQ) and isinstance(table.energy.space, Counts)
-    if counts and (largest := table.rows.max()) > 1:
+    if counts and (largest := table.y.max()) > 1:
         size = largest * np.log(largest)
-        if size * np.finfo(table.rows.dtype).eps > _LARGEST_ROUNDING:
+        if size * np.finfo(table.y.dtype).eps > _LARGEST_ROUNDING:
             raise ValueError(
                 f"The data hold counts up to {largest:,.0f}. There a log q is near {size:.1g}, and "
                 "differences between neighbours are lost in float32. Use a family such as "

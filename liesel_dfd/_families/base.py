@@ -68,18 +68,18 @@ class Family(Energy):
 def by_site(
     name: str, inputs: Inputs, layout: Layout, blocks: AnyArray, trailing: int = 0
 ) -> jax.Array:
-    """An input at the given sites, shaped to broadcast against (rows, blocks, *trailing axes)."""
+    """An input at the given sites, shaped to broadcast against (*trailing axes, blocks, rows)."""
     value = jnp.asarray(inputs[name])
     rows = len(value) if name in layout.per_row else 1
-    value = value.reshape(rows, -1, *value.shape[value.ndim - trailing :])
-    return value if value.shape[1] == 1 else value[:, blocks]
+    value = value.reshape(rows, -1, *value.shape[value.ndim - trailing :]).T
+    return value if value.shape[-2] == 1 else value[..., blocks, :]
 
 
 def level_change(table: jax.Array, y: jax.Array, shift: AnyArray) -> jax.Array:
-    """table[..., y + shift] - table[..., y], without a gather, whose gradient is slow."""
-    levels = jnp.arange(table.shape[-1], dtype=y.dtype)
-    entered = jnp.where((y + shift)[..., None] == levels, table, 0).sum(-1)
-    return entered - jnp.where(y[..., None] == levels, table, 0).sum(-1)
+    """table[y + shift] - table[y], without a gather, whose gradient is slow."""
+    levels = jnp.arange(len(table), dtype=y.dtype)[:, None, None]
+    entered = jnp.where((y + shift)[:, None] == levels, table, 0).sum(1)
+    return entered - jnp.where(y == levels, table, 0).sum(0)
 
 
 def log_factorial_ratio(y: jax.Array, shift: AnyArray, layout: Layout) -> jax.Array:

@@ -52,7 +52,7 @@ class CMP(Family):
     def log_ratios(
         self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
     ) -> jax.Array:
-        factorials = log_factorial_ratio(y[:, blocks], shift, layout)
+        factorials = log_factorial_ratio(y[blocks], shift, layout)
         dispersion = by_site("dispersion", inputs, layout, blocks)
         return shift * by_site("log_rate", inputs, layout, blocks) - dispersion * factorials
 
@@ -104,7 +104,7 @@ class CountMRF(Network):
         inputs = {"dispersion": 1.0, **inputs}
         field = by_site("field", inputs, layout, blocks)
         log_rate = field - self.pull(y, inputs["repulsion"], blocks)
-        factorials = log_factorial_ratio(y[:, blocks], shift, layout)
+        factorials = log_factorial_ratio(y[blocks], shift, layout)
         return shift * log_rate - by_site("dispersion", inputs, layout, blocks) * factorials
 
     def normalisable(self, inputs: Inputs) -> AnyArray:

@@ -72,7 +72,8 @@ class ExponentialFamily(Family):
     ) -> Description | None:
         moves, blocks = len(jax.eval_shape(shift, y)), len(self.space.block_sites(layout.sites))
         count = (inputs["natural"].shape or (1,))[-1] + 1
-        if len(y) * blocks * moves * count > MAX_PRECOMPUTED:
+        rows = y.shape[1]
+        if rows * blocks * moves * count > MAX_PRECOMPUTED:
             return None
 
         def changes(y: jax.Array) -> jax.Array:
@@ -80,20 +81,20 @@ class ExponentialFamily(Family):
                 return self._with_base(layout.observation(flat))
 
             here, there = at_neighbours(statistics, self.space, y, shift(y), ALL)
-            return jnp.moveaxis(there - here[:, None], 0, 2).reshape(len(y), blocks, -1)
+            return jnp.moveaxis(there - here, -1, 1).reshape(-1, blocks, rows)
 
         with jax.enable_x64():
             wide = y.astype(np.float64)
             keys = np.asarray(compiled(changes, wide)(wide), y.dtype)
         if layout.per_row:
-            row = np.broadcast_to(np.arange(len(y))[:, None, None], (len(y), blocks, 1))
-            keys = np.concatenate([keys, row.astype(y.dtype)], axis=-1)
+            keys = np.concatenate(
+                [keys, np.broadcast_to(np.arange(rows, dtype=y.dtype), keys[:1].shape)]
+            )
 
         def ratios(keys: AnyArray, inputs: Inputs) -> jax.Array:
-            natural = layout.row_inputs(inputs, keys[:, -1].astype(np.int32))["natural"]
-            change = keys[:, : moves * count].reshape(-1, moves, count)
-            natural = jnp.reshape(natural, (-1, 1, count - 1))
-            return ((change[..., :-1] * natural).sum(-1) + change[..., -1]).T
+            natural = layout.row_inputs(inputs, keys[-1].astype(np.int32))["natural"]
+            change = keys[: moves * count].reshape(moves, count, -1)
+            return (change[:, :-1] * jnp.reshape(natural, (-1, count - 1)).T).sum(1) + change[:, -1]
 
         return Description(keys, ratios)
 

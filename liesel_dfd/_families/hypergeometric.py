@@ -58,30 +58,30 @@ class NoncentralHypergeometric(Family):
         return jnp.sum(ways) + jnp.sum(log_odds * y[:-1])
 
     def _pairs(self, y: AnyArray, blocks: AnyArray) -> jax.Array:
-        return jnp.asarray(self.space.block_sites(y.shape[1]))[blocks].T
+        return jnp.asarray(self.space.block_sites(len(y)))[blocks].T
 
     def capacity(self, y: jax.Array, inputs: Inputs) -> jax.Array:
-        return jnp.broadcast_to(jnp.asarray(inputs["sizes"], y.dtype), y.shape)
+        return jnp.broadcast_to(jnp.asarray(inputs["sizes"], y.dtype), y.shape[::-1]).T
 
     def allows(self, y: AnyArray, shift: AnyArray, blocks: AnyArray, inputs: Inputs) -> AnyArray:
         first, second = self._pairs(y, blocks)
         room = self.capacity(y, inputs) - y
-        return (shift <= room[:, first]) & (-shift <= room[:, second])
+        return (shift <= room[first]) & (-shift <= room[second])
 
     def log_ratios(
         self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
     ) -> jax.Array:
         room = self.capacity(y, inputs) - y
-        log_odds = jnp.pad(jnp.reshape(inputs["log_odds"], (-1, y.shape[1] - 1)), ((0, 0), (0, 1)))
+        log_odds = jnp.pad(jnp.reshape(inputs["log_odds"], (-1, len(y) - 1)).T, ((0, 1), (0, 0)))
 
         def gain(group: jax.Array, by: jax.Array) -> jax.Array:
-            cases = log_factorial_ratio(y[:, group], by, layout)
-            others = log_factorial_ratio(room[:, group], -by, layout)
+            cases = log_factorial_ratio(y[group], by, layout)
+            others = log_factorial_ratio(room[group], -by, layout)
             return -(cases + others)
 
         first, second = self._pairs(y, blocks)
         ways = gain(first, shift) + gain(second, -shift)
-        return ways + shift * (log_odds[:, first] - log_odds[:, second])
+        return ways + shift * (log_odds[first] - log_odds[second])
 
     def normalisable(self, inputs: Inputs) -> AnyArray:
         return True

@@ -80,11 +80,11 @@ class Lattice(Family):
                 f"`mask` has shape {self.mask.shape}, but one lattice has shape "
                 f"{layout.site_shape}. They must be equal."
             )
-        return ~self.mask.ravel()
+        return ~self.mask.reshape(-1, 1)
 
     def _holds(self, y: jax.Array) -> jax.Array:
-        """Whether each cell has each label: shape (..., height, width, K), 0 where masked."""
-        holds = y[..., None] == jnp.arange(self.K, dtype=y.dtype)
+        """Whether each cell has each label: shape (K, height, width, rows), 0 where masked."""
+        holds = y == jnp.arange(self.K, dtype=y.dtype)[:, None, None, None]
         return (holds if self.mask is None else holds & ~self.mask[..., None]).astype(float)
 
     def _next_to(self, cells: jax.Array, axis: int, step: int) -> jax.Array:
@@ -95,21 +95,22 @@ class Lattice(Family):
         return jax.lax.pad(cells, jnp.zeros((), cells.dtype), widths)
 
     def log_q(self, y: jax.Array, coupling: AnyArray, field: AnyArray = 0.0) -> jax.Array:
-        holds = self._holds(y)
-        agreements = sum(jnp.sum(holds * self._next_to(holds, axis, 1)) for axis in (0, 1))
-        return jnp.sum(field * (holds[..., 1] if self.K == 2 else holds)) + coupling * agreements
+        holds = self._holds(y[..., None])[..., 0]
+        agreements = sum(jnp.sum(holds * self._next_to(holds, axis, 1)) for axis in (1, 2))
+        labelled = holds[1] if self.K == 2 else jnp.moveaxis(holds, 0, -1)
+        return jnp.sum(field * labelled) + coupling * agreements
 
     def log_ratios(
         self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
     ) -> jax.Array:
-        holds = self._holds(y.reshape(len(y), *layout.site_shape))
+        holds = self._holds(y.reshape(*layout.site_shape, -1))
         if self.K == 2:
-            holds = holds[..., 1] - holds[..., 0]
-        near: Any = sum(self._next_to(holds, axis, step) for axis in (1, 2) for step in (1, -1))
-        pull = inputs["coupling"] * near.reshape(*y.shape, *holds.shape[3:])[:, blocks]
+            holds = holds[1] - holds[0]
+        near: Any = sum(self._next_to(holds, axis, step) for axis in (-3, -2) for step in (1, -1))
+        pull = inputs["coupling"] * near.reshape(*holds.shape[:-3], *y.shape)[..., blocks, :]
         if "field" in inputs:
             pull = pull + by_site("field", inputs, layout, blocks, trailing=int(self.K > 2))
-        return shift * pull if self.K == 2 else level_change(pull, y[:, blocks], shift)
+        return shift * pull if self.K == 2 else level_change(pull, y[blocks], shift)
 
     def describe(
         self, y: np.ndarray, shift: Callable[[AnyArray], AnyArray], inputs: Inputs, layout: Layout
@@ -125,15 +126,15 @@ class Lattice(Family):
                 lambda values: self.log_ratios(y, shift(y), slice(None), values, layout)
             )(at_zero)
             parts = [by_input[k].reshape(*by_input[k].shape[:3], -1) for k in names]
-            return jnp.moveaxis(jnp.concatenate(parts, -1), 0, 2).astype(jnp.int8)
+            return jnp.moveaxis(jnp.concatenate(parts, -1), -1, 1).astype(jnp.int8)
 
         keys = np.asarray(compiled(slopes, y, quick=y.size < 10**6)(y))
 
         def ratios(flat: AnyArray, inputs: Inputs) -> jax.Array:
             values = jnp.concatenate([jnp.ravel(inputs[k]) for k in names])
-            return (flat.reshape(len(flat), *keys.shape[2:]) * values).sum(-1).T
+            return (flat.reshape(*keys.shape[:2], -1) * values[:, None]).sum(1)
 
-        return Description(keys.reshape(*y.shape, -1), ratios)
+        return Description(keys.reshape(-1, *y.shape), ratios)
 
     def colours(self, layout: Layout) -> np.ndarray:
         height, width = layout.site_shape

@@ -74,15 +74,16 @@ class Network(Family):
         return jnp.broadcast_to(coupling, len(pairs))
 
     def pull(self, y: jax.Array, coupling: AnyArray, blocks: AnyArray) -> jax.Array:
-        """The sum over h of coupling[g, h] y[..., h], for each site g in `blocks`."""
-        sites = y.shape[-1]
+        """The sum over h of coupling[g, h] y[..., h, :], for each site g in `blocks`."""
+        sites = y.shape[-2]
         weights, (first, second) = self.weights(coupling, sites), self.pairs(sites).T
         if self.edges is not None and sites > _DENSE_SITES:
-            total = jnp.zeros_like(y).at[..., first].add(weights * y[..., second])
-            return total.at[..., second].add(weights * y[..., first])[..., blocks]
+            weights, total = weights[:, None], jnp.zeros_like(y)
+            total = total.at[..., first, :].add(weights * y[..., second, :])
+            return total.at[..., second, :].add(weights * y[..., first, :])[..., blocks, :]
         index = np.full((sites, sites), len(first), np.int32)
         index[first, second] = index[second, first] = np.arange(len(first))
-        return y @ jnp.append(weights, 0)[index][:, blocks]
+        return jnp.append(weights, 0)[index][blocks] @ y
 
     def pair_sum(self, y: jax.Array, coupling: AnyArray, term: Any = jnp.multiply) -> jax.Array:
         """The sum over pairs of coupling x term(y_g, y_h), for one observation."""
@@ -218,9 +219,9 @@ class OrdinalMRF(Network):
         self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
     ) -> jax.Array:
         thresholds = by_site("thresholds", inputs, layout, blocks, trailing=1)
-        thresholds = jnp.pad(thresholds, ((0, 0), (0, 0), (1, 0)))
+        thresholds = jnp.pad(thresholds, ((1, 0), (0, 0), (0, 0)))
         pull = self.pull(y, inputs["coupling"], blocks)
-        return level_change(thresholds, y[:, blocks], shift) + shift * pull
+        return level_change(thresholds, y[blocks], shift) + shift * pull
 
     def input_labels(self, name: str, shape: tuple[int, ...], labels: Labels) -> list[list[str]]:
         if name == "thresholds" and len(shape) == 2:
@@ -268,9 +269,9 @@ class Potts(Network):
         self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
     ) -> jax.Array:
         holds = (y == jnp.arange(self.K, dtype=y.dtype)[:, None, None]).astype(y.dtype)
-        pull = jnp.moveaxis(self.pull(holds, inputs["coupling"], blocks), 0, -1)
+        pull = self.pull(holds, inputs["coupling"], blocks)
         field = by_site("field", inputs, layout, blocks, trailing=1)
-        return level_change(field + pull, y[:, blocks], shift)
+        return level_change(field + pull, y[blocks], shift)
 
     def input_labels(self, name: str, shape: tuple[int, ...], labels: Labels) -> list[list[str]]:
         if name == "field" and len(shape) <= 2:

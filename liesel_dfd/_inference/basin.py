@@ -61,7 +61,7 @@ def _refusal(
     surface: Surface, fault: str, blame: np.ndarray, start: Smoothed, fit: Minimum
 ) -> IllPosedError:
     node, table = surface.node, surface.table
-    by_row = np.nan_to_num(table.by_block(blame), nan=np.finfo(float).max)[table.position]
+    by_row = np.nan_to_num(table.by_block(blame), nan=np.finfo(float).max)
     sites = node.energy.space.block_sites(table.layout.sites)[:, 0]
     if len(sites) > 1:
         names = [site_name(site, table.layout.site_shape, node.labels) for site in sites]

@@ -149,7 +149,7 @@ def _calibrate_node(
     remedy = "Use fewer sites or a sparse graph, or give the node a temperature."
     require_memory(8.0 * size * 12 * size, job, remedy)
     surface = Surface(node, cut)
-    require_memory(8.0 * size * (12 * size + 3 * len(surface.table.rows)), job, remedy)
+    require_memory(8.0 * size * (12 * size + 3 * surface.table.rows), job, remedy)
     if not Sum([surface], []).affordable:
         raise ValueError(
             f"{job} would take hours: parameters x neighbours is {surface.work:.1e}, past the "

@@ -95,7 +95,7 @@ def exact_fit(surfaces: Sequence[Surface], scales: Sequence[float], start: Smoot
         kept = fit.curvature[free] - _COLLAPSE * min(scales) * start.curvature[free]
         return fit._replace(converged=is_positive(kept))
     # A DFD that is a hundred times below its value at a sound estimate has run away.
-    terms = sum(a * s.weight.sum() * s.shape[2] for s, a in zip(surfaces, scales, strict=True))
+    terms = sum(a * s.weight.sum() * s.shape[1] for s, a in zip(surfaces, scales, strict=True))
     floor = -100 * (abs(objective.value_and_slope(start.x)[0]) + terms)
     # At even odds the DFD curves 24 times as much as the logistic loss.
     return minimise(objective, start.x, box, metric=24 * metric, floor=floor)

@@ -109,8 +109,9 @@ class Devices:
         program = stage(together, state, keys[:, :1].repeat(CHUNK, 1), epoch(0), np.int32(0))
 
         def place(constant: Any) -> jax.Array:
-            by_row = np.ndim(constant) and len(constant) in rows
-            return _put(constant, split if by_row else self._whole)
+            axis = next((i for i, size in enumerate(np.shape(constant)) if size in rows), None)
+            spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+            return _put(constant, NamedSharding(mesh, spec))
 
         self._program = jax.tree.map(place, program)
 

@@ -71,7 +71,7 @@ def stretched(
     ]
     corrected = replace(plain, temperature=float(temperature))
     curved, redundant = _curvature_of_inputs(surface, x, axes)
-    entries = float(len(surface.table.rows)) * surface.table.layout.sites * surface.shape[0] * count
+    entries = float(surface.table.rows) * surface.table.layout.sites * surface.shape[0] * count
     if redundant or (curved and count > 1 and entries <= _CHEAP_JACOBIAN):
         if entries > _MAX_JACOBIAN:
             raise ValueError(
@@ -126,7 +126,7 @@ def _on_ratios(
 
         ratios, jacobian, weight = map(np.asarray, compiled(linearised, x, quick=True)(x))
     jacobian = jacobian.reshape(len(factors), -1)
-    weighted = jacobian * (counts[:, None] * weight).ravel()
+    weighted = jacobian * (counts * weight).ravel()
     dual = linalg.solve(weighted @ jacobian.T, weighted, assume_a="sym")
     stretch = Stretch(ratios.ravel() + to_centre @ jacobian, jacobian.T * (factors - 1), dual)
     return replace(correction, stretch=stretch, rows=rows, counts=counts)

@@ -43,7 +43,7 @@ class Point(NamedTuple):
     ratios: np.ndarray
     valid: np.ndarray
     terms: np.ndarray
-    """The weighted loss, by unit and block."""
+    """The weighted loss, by block and unit."""
     own_moments: tuple[np.ndarray, np.ndarray]
     convex_moments: tuple[np.ndarray, np.ndarray]
 
@@ -58,7 +58,7 @@ class Sweep(NamedTuple):
     squares: np.ndarray
     """The squared slopes of each log-ratio, summed over the directions."""
     term_squares: np.ndarray
-    """The same for the weighted loss of each unit and block."""
+    """The same for the weighted loss of each block and unit."""
 
 
 class Surface:
@@ -73,7 +73,7 @@ class Surface:
             self.shape = self.table.shape
         self.weight = self.table.weight
         self.work = float(np.prod(self.shape)) * self.size
-        self._block = int(np.clip(2**21 // max(self.shape[1], self.size), 1, min(64, self.size)))
+        self._block = int(np.clip(2**21 // max(self.shape[2], self.size), 1, min(64, self.size)))
 
     def inputs(self, x: jax.Array) -> dict[str, jax.Array]:
         """The energy's inputs at a flat position."""
@@ -88,11 +88,11 @@ class Surface:
 
         def at_ratios(ratios: jax.Array, moves: Moves) -> tuple[jax.Array, Any]:
             terms = convex.terms(ratios, moves)
-            weighted = weights.convex[:, None] * terms
+            weighted = weights.convex * terms
             if not own.bounded:
                 # A loss that has no weight must not overflow into the sum.
                 terms = own.terms(jnp.where(weights.own[0] != 0, ratios, 0), moves)
-            weighted += weights.own[:, None] * terms
+            weighted += weights.own * terms
             value = weighted.sum() + jnp.sum(weights.smoothing * (2 * softplus(ratios) - ratios))
             return value, weighted
 
@@ -110,12 +110,12 @@ class Surface:
             curvature, scores, change = along(directions[i])
             return Sweep(
                 sweep.curvature.at[i].set(curvature),
-                sweep.scores.at[i].set(scores.sum(1)),
+                sweep.scores.at[i].set(scores.sum(0)),
                 sweep.squares + change**2,
                 sweep.term_squares + scores**2,
             )
 
-        scores = jnp.zeros((len(directions), self.shape[1]))
+        scores = jnp.zeros((len(directions), self.shape[2]))
         empty = Sweep(jnp.zeros_like(directions), scores, 0 * ratios, jnp.zeros_like(terms))
         valid = jnp.broadcast_to(moves.valid, ratios.shape)
         moments = own.score_moments(ratios, moves), convex.score_moments(ratios, moves)
@@ -123,7 +123,7 @@ class Surface:
         return point, jax.lax.fori_loop(0, count, one_direction, empty)
 
     def _full(self, weights: Weights) -> Weights:
-        shapes = [self.shape[1:2]] * 2 + [self.shape] * 2
+        shapes = [self.shape[2:]] * 2 + [self.shape] * 2
         return Weights(*(np.full(s, w, float) for s, w in zip(shapes, weights, strict=True)))
 
     @cached_property
@@ -193,7 +193,7 @@ class Surface:
 
     def per_move(self, values: Any) -> np.ndarray:
         """Values for one observation of each log-ratio, times how often it was observed."""
-        return self.weight[:, None] * values
+        return self.weight * values
 
 
 @dataclass(frozen=True, eq=False)

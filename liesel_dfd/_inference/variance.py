@@ -87,7 +87,7 @@ def _scores(
     for sweep in surface.sweeps(x, Weights(own=surface.weight), basis.T):
         curvature.append(sweep.curvature)
         scores.append(table.incidence @ (sweep.scores * per_unit).T)
-        squares += per_unit @ sweep.term_squares.sum(1)
+        squares += per_unit @ sweep.term_squares.sum(0)
     hessian, by_row = np.concatenate(curvature) @ basis, np.hstack(scores)
     by_row -= table.counts @ by_row / table.counts.sum()
     return (hessian + hessian.T) / 2, by_row * np.sqrt(table.counts)[:, None], squares

@@ -1,0 +1,48 @@
+"""The loss of each observation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import liesel.model as lsl
+import numpy as np
+
+from .._nodes import loss_node_of
+from .._program import compiled
+from .._samples import flat_draws
+
+
+def pointwise_loss(
+    target: lsl.Var | lsl.Model, samples: Mapping[str, Any] | Any = None
+) -> np.ndarray:
+    """The loss of each row, without temperature or calibration. It is no log-likelihood.
+
+    Parameters
+    ----------
+    target
+        A variable with a loss node, or a model that has one.
+    samples
+        Sampling results, or values by variable name with any leading axes. By default, the
+        model's current values.
+
+    Returns
+    -------
+    Shape (*leading axes, rows).
+
+    Examples
+    --------
+    >>> y = dfd.response(dfd.Ising(), [[0, 1], [1, 1]], loss=dfd.DFD)
+    >>> dfd.pointwise_loss(lsl.Model([y]), {"field": np.zeros(2)})
+    array([-2., -2.], dtype=float32)
+    """
+    node = loss_node_of(target)
+    draws, leading = flat_draws(node, samples)
+    table = node.total(node.observations, node.input_values(), corrected=False).table
+
+    def losses(draws: dict[str, jax.Array]) -> jax.Array:
+        if not draws:
+            return table.losses(node.input_values())[None]
+        return jax.lax.map(lambda position: table.losses(node.input_values(position)), draws)
+
+    units = np.asarray(compiled(losses, draws)(draws))
+    return table.by_observation(units.T).T.astype(units.dtype).reshape(*leading, -1)
