@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._program import float_type
+from ._program import float_type, times
 
 
 def flatten(position: Mapping[str, Any], names: Mapping[str, tuple[int, ...]]) -> Any:
@@ -35,7 +35,7 @@ class Stretch:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         centre, left, right = (a.astype(float_type()) for a in (self.centre, self.left, self.right))
-        return x + left @ (right @ (x - centre))
+        return x + times(left, times(right, x - centre))
 
 
 @dataclass(frozen=True, eq=False)

@@ -171,5 +171,5 @@ def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def padded(rows: np.ndarray, most: int) -> np.ndarray:
     """Repeat the first row up to a round length, so that new data reuse compiled code."""
-    length = min(most, max(256, 1 << (len(rows) - 1).bit_length()))
+    length = min(most, max(64, 1 << (len(rows) - 1).bit_length()))
     return np.concatenate([rows, np.repeat(rows[:1], length - len(rows), axis=0)])

@@ -39,7 +39,7 @@ class Predictive:
         count = math.prod(shape) // self.template.size
         simulator = Simulator(self.energy, self.layout, self.template)
         if not is_traced((seed, self.inputs)):
-            draws = simulator.draw_many(seed, self.inputs, {}, count)
+            draws = simulator.draw_many(seed, lambda _: self.inputs, {}, count)
             return jax.numpy.asarray(draws.reshape(shape), int)
         keys = jax.random.split(as_key(seed), count)
         y, status = jax.lax.map(lambda key: simulator.draw(key, self.inputs), keys)

@@ -103,8 +103,7 @@ def _runner(quick: bool) -> Callable[..., Any]:
         # YNNPACK speeds up XLA's sums, but slows down small matrix products.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
         options["xla_cpu_prefer_vector_width"] = 512
-        if quick:
-            options["xla_backend_optimization_level"] = 0
+        options["xla_backend_optimization_level"] = 0 if quick else 1
     return jax.jit(lambda program, *args: program(*args), compiler_options=options)
 
 
@@ -131,3 +130,8 @@ def is_traced(tree: Any) -> bool:
 def float_type() -> np.dtype:
     """float32, or float64 where JAX has it switched on."""
     return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def times(matrix: Any, vector: Any) -> Any:
+    """matrix @ vector. On a CPU, XLA runs this form up to twenty times as fast."""
+    return (matrix * vector).sum(-1)

@@ -1,6 +1,7 @@
 """Draws from any energy: exact where the states can be listed, else by Gibbs sampling."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -88,14 +89,16 @@ class Simulator:
         y = jnp.where(self.energy.active(self.layout), y, 0).T
         return y.astype(int), jnp.where(usable, status, Status.NO_NORMALISER)
 
-    def draw_many(self, seed: Any, inputs: Inputs, varying: Inputs, count: int) -> np.ndarray:
-        """`count` data sets; `varying` holds the inputs that have a first axis of that length."""
+    def draw_many(
+        self, seed: Any, inputs: Callable[[Inputs], Inputs], varying: Inputs, count: int
+    ) -> np.ndarray:
+        """`count` data sets; each at the `inputs` of one entry along axis 0 of `varying`."""
         simulator = replace(self, list_counts=True)
         batch = int(np.clip(2**16 // self.template.size, 1, count)) if self.sweeps else None
 
         def draw_all(key: jax.Array, varying: Inputs) -> tuple[jax.Array, jax.Array]:
             def draw_one(item: Any) -> tuple[jax.Array, jax.Array]:
-                y, status = simulator.draw(item[0], {**inputs, **item[1]})
+                y, status = simulator.draw(item[0], inputs(item[1]))
                 small = np.max(self.energy.space.highest or 128) < 128
                 return y.astype(jnp.int8 if small else jnp.int32), status
 
@@ -290,8 +293,10 @@ class Simulator:
         return sweeps, met.all()
 
 
-def as_key(seed: Any) -> Any:
-    """A PRNG key from a whole number or a key."""
+def as_key(seed: Any) -> jax.Array:
+    """A typed PRNG key, from a whole number or from a key of either style."""
     if isinstance(seed, int | np.integer):
-        return np.random.SeedSequence(int(seed)).generate_state(2)
-    return seed
+        return jax.random.key(seed)
+    if not hasattr(seed, "dtype"):
+        raise TypeError(f"`seed` must be a whole number or a PRNG key, but got {seed!r}.")
+    return jax.random.wrap_key_data(seed) if seed.dtype == np.uint32 else seed

@@ -16,13 +16,15 @@ from .._graph import upstream
 from .._nodes import LossNode, loss_nodes
 from .._program import is_traced
 from .basin import checked_minima
-from .constraints import Unconstrained, has_moving_support, is_discrete, own_scale
+from .constraints import has_moving_support, is_discrete, own_scale
 from .density import numbers_read
+from .hierarchy import levels_of
 from .nuts import NUTSKernel
 from .start import Start, find_start
+from .unconstrained import Unconstrained
 
 # Up to this many numbers in a gradient, a run is bound by compilation and not by transitions.
-_CHEAP_GRADIENT = 3e3
+_CHEAP_GRADIENT = 2e4
 _MODERATE_GRADIENT = 1e5
 
 
@@ -44,13 +46,17 @@ class Block:
         estimates = checked_minima(nodes) if self.check else {}
         for node in nodes:
             estimates |= node.correction.estimate if node.correction else {}
+        for var in filter(None, map(own_scale, self.variables)):
+            if var.name in estimates and "latent_of" in var.info:
+                estimates[var.bijected_var.name] = var.info["latent_of"](estimates[var.name])
         return estimates
 
     def _feeds(self, node: LossNode) -> bool:
         return any(above.var in self.variables for above in upstream(node.kwinputs.values()))
 
-    def prepare(self, model: lsl.Model, space: Unconstrained) -> Start:
-        start = find_start(model, space, self.estimates(model))
+    def prepare(self, model: lsl.Model) -> Start:
+        space = Unconstrained.of(self.variables, levels_of(model, self.variables))
+        start = find_start(model, space, self.estimates(model), self.options.get("mm_diag", False))
         self.starts = start.points
         return start
 
@@ -59,13 +65,12 @@ def build_kernel(position_keys: Sequence[str], block: Block) -> NUTSKernel:
     """The kernel factory. It runs when Goose builds an engine, so it sees the latest data."""
     model = next(var.model for var in block.variables if var.model is not None)
     variables = block.variables = [model.vars[name] for name in position_keys]
-    space = Unconstrained.of(variables)
-    curvature = block.prepare(model, space).curvature
+    start = block.prepare(model)
     work = numbers_read(model)
     repeats = 4 if work <= _CHEAP_GRADIENT else 2 if work <= _MODERATE_GRADIENT else 1
     options = {"transitions_per_draw": repeats, **block.options}
     reported = [var.name for var in map(own_scale, variables) if var is not None]
-    return NUTSKernel([*space.shapes, *reported], space, curvature, **options)
+    return NUTSKernel([*start.space.shapes, *reported], start.space, start.metric, **options)
 
 
 def _between(points: np.ndarray, seeds: np.ndarray) -> np.ndarray:
@@ -95,7 +100,7 @@ class Jitter:
     def sample(self, sample_shape: tuple[int, ...], seed: Any) -> Any:
         if self.block.starts is None:
             assert self.var.model is not None
-            self.block.prepare(self.var.model, Unconstrained.of(self.block.variables))
+            self.block.prepare(self.var.model)
         assert self.block.starts is not None
         points = self.block.starts[self.var.name]
         seed = seed if isinstance(seed, np.ndarray) else jax.random.key_data(seed)

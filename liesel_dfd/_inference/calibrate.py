@@ -10,12 +10,12 @@ import pandas as pd
 from scipy import stats
 
 from .._correction import Correction, unflatten
-from .._graph import evaluate, is_sampled
+from .._graph import evaluate
 from .._limits import require_memory
 from .._nodes import LossNode, loss_nodes
 from .basin import require_basin
 from .bootstrap import bootstrap_temperature
-from .cut import Cut, find_cut
+from .cut import Cut, sampled_cut
 from .fit import ConvergenceError, box_of, exact_fit, moved_most, smoothed_fit
 from .optimise import whitening
 from .stretch import Axes, axes_of, stretched
@@ -115,7 +115,7 @@ def calibrate(
     >>> model = lsl.Model([dfd.response(dfd.Ising(), flips)])
     >>> dfd.calibrate(model).table().round(2)
               estimate  std_error  lower  upper
-    field[0]      -1.1       0.12  -1.32  -0.87
+    field[0]      -1.1       0.12  -1.33  -0.87
     """
     if method not in ("sandwich", "scalar"):
         raise ValueError(f'`method` must be "sandwich" or "scalar", but got {method!r}.')
@@ -136,14 +136,7 @@ def calibrate(
 def _calibrate_node(
     node: LossNode, method: str, seed: int, resamples: int, check: bool
 ) -> _NodeResult:
-    cut = find_cut([node], is_sampled)
-    if not cut.shapes:
-        cut = find_cut([node], lambda var: var.parameter and var.strong)
-    if not cut.shapes:
-        raise ValueError(
-            f"No parameter feeds {node.title}, so there is nothing to calibrate. Make its inputs "
-            "with lsl.Var.new_param."
-        )
+    cut = sampled_cut(node)
     size, rows = len(cut.start), len(node.observations.codes)
     job = f"Calibrating {size:,} parameters on {rows:,} rows"
     remedy = "Use fewer sites or a sparse graph, or give the node a temperature."

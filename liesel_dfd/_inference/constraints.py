@@ -1,7 +1,5 @@
-"""The map between a block of parameters and one unconstrained vector."""
+"""What a parameter's prior says about the values that it can take."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,7 +9,6 @@ import numpy as np
 import tensorflow_probability.substrates.jax.bijectors as tfb
 from jax.extend.core import Literal
 
-from .._correction import flatten, unflatten
 from .._graph import distribution_at, is_sampled, upstream
 
 
@@ -63,40 +60,3 @@ def has_moving_support(var: lsl.Var) -> bool:
         if any(v in reached for v in eqn.invars if not isinstance(v, Literal)):
             reached.update(eqn.outvars)
     return any(v in reached for v in jaxpr.outvars if not isinstance(v, Literal))
-
-
-@dataclass(frozen=True, eq=False)
-class Unconstrained:
-    """Several parameters as one vector of real numbers."""
-
-    bijectors: dict[str, Any]
-    shapes: dict[str, tuple[int, ...]]
-    """The shape of each parameter's unconstrained version."""
-    dtypes: dict[str, Any]
-
-    @classmethod
-    def of(cls, variables: list[lsl.Var]) -> "Unconstrained":
-        variables = sorted(variables, key=lambda var: var.name)
-        bijectors = {v.name: b for v in variables if (b := bijector_of(v)) is not None}
-        shapes = {var.name: np.shape(var.value) for var in variables}
-        shapes |= {k: tuple(b.inverse_event_shape(shapes[k])) for k, b in bijectors.items()}
-        return cls(bijectors, shapes, {var.name: jnp.result_type(var.value) for var in variables})
-
-    @property
-    def size(self) -> int:
-        return sum(int(np.prod(shape)) for shape in self.shapes.values())
-
-    def vector(self, position: Mapping[str, Any]) -> jax.Array:
-        # Adding 0 makes a new array. TFP would otherwise answer from its cache of old results.
-        free = {name: b.inverse(position[name] + 0) for name, b in self.bijectors.items()}
-        return flatten({**position, **free}, self.shapes)
-
-    def position(self, vector: jax.Array) -> tuple[dict[str, jax.Array], Any]:
-        """The parameters, and the log-determinant of the Jacobian of the map to them."""
-        position = {k: v.astype(self.dtypes[k]) for k, v in unflatten(vector, self.shapes).items()}
-        log_det = 0.0
-        for name, bijector in self.bijectors.items():
-            free = position[name]
-            log_det += bijector.forward_log_det_jacobian(free, free.ndim).sum()
-            position[name] = bijector.forward(free)
-        return position, log_det

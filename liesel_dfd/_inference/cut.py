@@ -13,7 +13,7 @@ import networkx as nx
 import numpy as np
 
 from .._correction import unflatten
-from .._graph import evaluate, key_of, upstream
+from .._graph import evaluate, is_sampled, key_of, upstream
 from .._labels import entry_labels, variable_labels
 from .._nodes import LossNode
 from .constraints import bijector_of
@@ -77,6 +77,18 @@ def find_cut(nodes: Sequence[LossNode], is_free: Callable[[lsl.Var], bool]) -> C
         {name: jnp.result_type(values[name]) for name in moving},
         variable_labels(nodes),
     )
+
+
+def sampled_cut(node: LossNode) -> Cut:
+    """The cut of what MCMC will move; or of all parameters, if none has a prior or kernel yet."""
+    cut = find_cut([node], is_sampled)
+    if not cut.shapes:
+        cut = find_cut([node], lambda var: var.parameter and var.strong)
+    if not cut.shapes:
+        raise ValueError(
+            f"No parameter feeds {node.title}. Make its inputs with lsl.Var.new_param."
+        )
+    return cut
 
 
 def _is_continuous(value: Any) -> bool:

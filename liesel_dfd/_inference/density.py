@@ -1,6 +1,7 @@
 """A model's log-density as an objective for the optimiser, in the model's own precision."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,9 +11,9 @@ from tqdm.auto import tqdm
 
 from .._nodes import loss_nodes
 from .._program import compiled, float_type
-from .constraints import Unconstrained
 from .optimise import Box, Minimum, minimise
 from .surface import MAX_HESSIAN_WORK
+from .unconstrained import Unconstrained
 
 _LITTLE_WORK = 2e5
 
@@ -45,27 +46,36 @@ class Density:
         self._dtype = np.result_type(*space.dtypes.values(), float_type())
         self._steps = np.full(self.size, 0.03)
 
-        def negative(vector: jax.Array) -> tuple[jax.Array, Any]:
+        def negative(vector: jax.Array, space: Unconstrained) -> tuple[jax.Array, Any]:
             position, log_det = space.position(vector)
             return -log_density(model.update_state(position), log_det), position
 
-        def everything(vector: jax.Array, position: Mapping[str, Any]) -> Any:
-            return jax.value_and_grad(negative, has_aux=True)(vector), space.vector(position)
+        def everything(vector: jax.Array, position: Mapping[str, Any], tuning: Any) -> Any:
+            tuned = replace(space, tuning=tuning)
+            parts = {name: level.parts(position) for name, level in space.levels.items()}
+            slope = jax.value_and_grad(negative, has_aux=True)(vector, tuned)
+            return slope, tuned.vector(position), parts
 
+        self.space = space
         self._current = {name: model.vars[name].value for name in space.shapes}
-        example = np.zeros(self.size, self._dtype)
-        self._program = compiled(
-            everything, example, self._current, quick=self._work < _LITTLE_WORK
-        )
+        example = (np.zeros(self.size, self._dtype), self._current, space.tuning)
+        self._program = compiled(everything, *example, quick=self._work < _LITTLE_WORK)
+
+    def _read(self, position: Mapping[str, Any]) -> Any:
+        values = {k: np.asarray(position.get(k, v), v.dtype) for k, v in self._current.items()}
+        return self._program(np.zeros(self.size, self._dtype), values, self.space.tuning)
 
     def vector(self, position: Mapping[str, Any]) -> np.ndarray:
         """The vector of the model's values, with those in `position` put in."""
-        values = {k: np.asarray(position.get(k, v), v.dtype) for k, v in self._current.items()}
-        return np.asarray(self._program(np.zeros(self.size, self._dtype), values)[1], float)
+        return np.asarray(self._read(position)[1], float)
+
+    def level_parts(self, position: Mapping[str, Any]) -> dict[str, Any]:
+        """`Level.parts` of each hierarchical level."""
+        return self._read(position)[2]
 
     def _at(self, x: np.ndarray) -> Any:
         with np.errstate(over="ignore"):
-            return self._program(x.astype(self._dtype), self._current)[0]
+            return self._program(x.astype(self._dtype), self._current, self.space.tuning)[0]
 
     def position(self, x: np.ndarray) -> dict[str, np.ndarray]:
         return jax.device_get(self._at(x)[0][1])
@@ -103,11 +113,15 @@ class Density:
                 break
         return np.nan_to_num(column, posinf=0, neginf=0)
 
+    def floor(self, start: np.ndarray) -> float:
+        """A value so far below the one at `start` that only a runaway gets there."""
+        return -100 * (1e4 + abs(self.value_and_slope(start)[0]))
+
     def mode(self, start: np.ndarray, gain: float) -> Minimum:
         """Descend until a Newton step would gain less than `gain`, or than rounding allows."""
         size = 1 + abs(self.value_and_slope(start)[0])
         precision = max(gain / size, np.finfo(self._dtype).eps * 10) / 100
         everywhere = Box(np.full(self.size, -np.inf), np.full(self.size, np.inf))
         return minimise(
-            self, start, everywhere, precision=precision, floor=-100 * (size + 1e4), rounds=4
+            self, start, everywhere, precision=precision, floor=self.floor(start), rounds=4
         )

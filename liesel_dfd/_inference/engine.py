@@ -14,6 +14,7 @@ from liesel.goose.kernel import DefaultTuningInfo
 from liesel.option import Option
 from tqdm.auto import tqdm
 
+from .._program import stage
 from .nuts import NUTSKernel
 
 
@@ -62,8 +63,10 @@ class Job:
 
     def chunk(self, state: Any, keys: jax.Array, epoch: Any, count: jax.Array) -> tuple[Any, Any]:
         """`count` draws. As that is a run-time value, epochs of any length share one program."""
-        draw = jax.jit(self.draw)
-        shapes = draw.eval_shape(state, keys[0], _later(epoch, 0 * count))[1]
+        draw = stage(self.draw, state, keys[0], epoch)
+        shapes = jax.tree.unflatten(draw.code.structure, [v.aval for v in draw.code.jaxpr.outvars])[
+            1
+        ]
         records = jax.tree.map(lambda s: jnp.zeros((len(keys), *s.shape), s.dtype), shapes)
 
         def step(i: jax.Array, carry: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from .._program import times
 from .._spaces import AnyArray
 from .optimise import equilibrate
 
@@ -29,7 +30,9 @@ class Metric(NamedTuple):
     lengths: AnyArray
 
     def _turned(self, z: AnyArray, lengths: AnyArray) -> AnyArray:
-        return z + ((z @ self.axes) * (lengths - 1)) @ self.axes.T
+        if isinstance(z, np.ndarray):
+            return z + ((z @ self.axes) * (lengths - 1)) @ self.axes.T
+        return z + times(self.axes, (self.axes * z[:, None]).sum(0) * (lengths - 1))
 
     def stretch(self, z: AnyArray) -> AnyArray:
         return self.scale * self._turned(z, self.lengths)

@@ -9,11 +9,12 @@ import numpy as np
 from .._graph import distribution_at, evaluate, upstream
 from .._nodes import LossNode, loss_nodes
 from .basin import checked_minima, require_basin
-from .constraints import Unconstrained, is_discrete, own_scale
+from .constraints import is_discrete, own_scale
 from .cut import find_cut
 from .density import Density
 from .fit import ConvergenceError, exact_fit, moved_most, smoothed_fit
 from .surface import Surface
+from .unconstrained import Unconstrained
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def minimize(model: lsl.Model, *, prior: bool = False, check: bool = True) -> Es
     >>> flips = np.repeat([[0], [1]], [3, 1], axis=0)
     >>> model = lsl.Model([dfd.response(dfd.Ising(), flips, loss=dfd.DFD)])
     >>> np.exp(dfd.minimize(model).position["field"]).round(3)
-    array([0.333])
+    array([0.333], dtype=float32)
     """
     nodes = loss_nodes(model)
     if not nodes:
@@ -77,9 +78,10 @@ def minimize(model: lsl.Model, *, prior: bool = False, check: bool = True) -> Es
         require_basin(surfaces, start, fit)
     if not fit.converged:
         raise ConvergenceError(
-            f"The loss has no finite minimum: it keeps falling along {moved_most(cut, start, fit.x)}"
-            ", as it does for a constant column or a pair that never occurs together. Use "
-            "prior=True, or the estimate from dfd.calibrate, which is always finite."
+            f"The loss has no finite minimum: it keeps falling along "
+            f"{moved_most(cut, start, fit.x)}, as it does for a constant column or a pair that "
+            "never occurs together. Use prior=True, or the estimate from dfd.calibrate, which is "
+            "always finite."
         )
     position = {name: value.astype(cut.dtypes[name]) for name, value in cut.position(fit.x).items()}
     return Estimate(position, fit.value)
@@ -101,7 +103,7 @@ def _with_densities(model: lsl.Model, nodes: list[LossNode], prior: bool, check:
         for var in model.vars.values()
         if _is_free(var) and not is_discrete(var) and (var in informed or (prior and var.has_dist))
     ]
-    space = Unconstrained.of(variables)
+    space = Unconstrained.of(variables, levels={})
     latents = [v.dist_node for v in variables if prior and v.dist_node and own_scale(v) is not None]
 
     def log_density(state: dict[str, Any], _: Any) -> Any:

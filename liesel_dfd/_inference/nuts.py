@@ -18,8 +18,8 @@ from liesel.goose.kernel import DefaultTuningInfo, TransitionOutcome, TuningOutc
 from liesel.goose.nuts import NUTSTransitionInfo
 
 from .._program import Program, float_type, is_traced, stage
-from .constraints import Unconstrained
 from .metric import Metric, from_curvature, learn
+from .unconstrained import Unconstrained
 
 # Draws that each chain keeps from an adaptation epoch.
 _MEMORY = 100
@@ -49,7 +49,7 @@ class NUTSKernel(gs.NUTSKernel):
         self,
         position_keys: Sequence[str],
         space: Unconstrained,
-        curvature: np.ndarray,
+        metric: Metric,
         transitions_per_draw: int,
         mm_diag: bool = False,
         **options: Any,
@@ -58,8 +58,8 @@ class NUTSKernel(gs.NUTSKernel):
         self.space, self.transitions_per_draw = space, transitions_per_draw
         if self.initial_inverse_mass_matrix is not None:
             given = np.asarray(self.initial_inverse_mass_matrix, float)
-            curvature = 1 / given if given.ndim == 1 else np.linalg.inv(given)
-        self._first_metric = from_curvature(curvature, diagonal=mm_diag)
+            metric = from_curvature(1 / given if given.ndim == 1 else np.linalg.inv(given), mm_diag)
+        self._first_metric = metric
 
     def init_state(self, prng_key: Any, model_state: Any) -> Any:
         size = self.space.size
@@ -99,8 +99,7 @@ class NUTSKernel(gs.NUTSKernel):
     ) -> Any:
         """Learn the scaling from all chains. `kernel_state` is vmapped, or has a chain axis."""
         if epoch.config.type == gs.EpochType.SLOW_ADAPTATION:
-            stride = -(-int(epoch.config.duration) // _MEMORY)
-            count = np.int32(-(-int(epoch.config.duration) // stride))
+            count = np.int32(min(int(epoch.config.duration), _MEMORY))
             arguments = (kernel_state.metric, kernel_state.draws, kernel_state.slopes, count)
             if is_traced(arguments):
                 shapes = jax.tree.map(jax.typeof, kernel_state.metric)
@@ -157,14 +156,12 @@ def _advance(
 
     # Philox compiles in a fraction of the time that JAX's default generator takes.
     words = jax.random.key_data(prng_key).ravel()
-    key = jax.random.key(words[0] ^ words[-1], impl="philox2x32")
     kernel = blackjax.nuts.build_kernel()
 
     def transition(i: jax.Array, carry: Any) -> Any:
         chain, (accepted, divergent, _, depth, steps) = carry
-        chain, info = kernel(
-            jax.random.fold_in(key, i), chain, whitened, step_size, unit, settings.max_treedepth
-        )
+        key = jax.random.key((words[0] ^ words[-1]) + i.astype(words.dtype), impl="philox2x32")
+        chain, info = kernel(key, chain, whitened, step_size, unit, settings.max_treedepth)
         return chain, (
             accepted + info.acceptance_rate,
             divergent | info.is_divergent,
@@ -181,7 +178,7 @@ def _advance(
     accepted, vector = accepted / count, origin + metric.stretch(chain.position)
 
     update = dual_averaging_adaptation(*settings.averaging)[1]
-    slot = epoch.time_in_epoch // -(-epoch.config.duration // _MEMORY)
+    slot = jax.lax.div(epoch.time_in_epoch * _MEMORY, jnp.maximum(epoch.config.duration, _MEMORY))
     state = NUTSState(
         metric,
         _select(adapting, update(averaging, jnp.nan_to_num(accepted)), old),

@@ -1,5 +1,6 @@
 """A node's loss as a function of one flat vector, in float64, with its derivatives."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -75,6 +76,12 @@ class Surface:
         self.work = float(np.prod(self.shape)) * self.size
         self._block = int(np.clip(2**21 // max(self.shape[2], self.size), 1, min(64, self.size)))
 
+    def reweighted(self, weight: np.ndarray) -> "Surface":
+        """The same surface, with its units observed this often."""
+        other = copy.copy(self)
+        other.weight = weight.astype(float)
+        return other
+
     def inputs(self, x: jax.Array) -> dict[str, jax.Array]:
         """The energy's inputs at a flat position."""
         inputs = self.node.input_values({**self.cut.held, **self.cut.position(x)})
@@ -91,7 +98,7 @@ class Surface:
             weighted = weights.convex * terms
             if not own.bounded:
                 # A loss that has no weight must not overflow into the sum.
-                terms = own.terms(jnp.where(weights.own[0] != 0, ratios, 0), moves)
+                terms = own.terms(jnp.where(weights.own != 0, ratios, 0), moves)
             weighted += weights.own * terms
             value = weighted.sum() + jnp.sum(weights.smoothing * (2 * softplus(ratios) - ratios))
             return value, weighted

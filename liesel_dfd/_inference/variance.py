@@ -101,7 +101,7 @@ def _simulated_scores(surface: Surface, x: np.ndarray, seed: int) -> np.ndarray:
     inputs = node.input_values({**cut.held, **position})
     count = int(np.clip(1e8 / codes.size, 100, np.clip(4 * len(x), 500, 2000)))
     simulator = Simulator(node.energy, table.layout, codes).settled(seed, inputs)
-    draws = simulator.draw_many(seed, inputs, {}, count)
+    draws = simulator.draw_many(seed, lambda _: inputs, {}, count)
 
     def score(x: jax.Array, y: jax.Array) -> jax.Array:
         simulated = dense_table(node.energy, node.loss, table.layout, y, table.width)

@@ -1,0 +1,134 @@
+"""`simulate`: prior and posterior predictive draws."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import liesel.model as lsl
+import numpy as np
+
+from .._graph import is_sampled, key_of, upstream
+from .._limits import require_memory
+from .._nodes import LossNode, loss_node_of
+from .._observations import observe
+from .._response import as_new_value
+from .._samples import flat_draws
+from .._simulation import Simulator, as_key
+from .._spaces import FixedTotal
+
+
+def simulate(
+    target: lsl.Var | lsl.Model,
+    samples: Any = None,
+    *,
+    seed: Any,
+    draws: int = 100,
+    newdata: Mapping[str, Any] | None = None,
+    rows: int | None = None,
+    sweeps: int | None = None,
+) -> np.ndarray:
+    """Draw data sets from the model. The loss, temperature and calibration play no part.
+
+    Draws are exact where the states can be listed. Otherwise they come from Gibbs chains that
+    run three times as long as chains from opposite starts need to meet.
+
+    Parameters
+    ----------
+    target
+        A variable with a loss node, or a model that has one.
+    samples
+        Sampling results, for the posterior predictive; evenly spaced draws are used. Or values
+        by variable name, with or without leading axes. By default, draws from the priors.
+    seed
+        A whole number or a PRNG key.
+    draws
+        The number of data sets.
+    newdata
+        New values of covariates or other fixed variables, by name. On `FixedTotal`, new rows
+        under the observed variable's name give new totals.
+    rows
+        The size of each data set, where no input runs over rows. By default, that of the data.
+    sweeps
+        A fixed, unchecked length for the Gibbs chains, which start at the observed rows.
+
+    Returns
+    -------
+    Codes of shape (draws, rows, *sites).
+
+    Raises
+    ------
+    SimulationError
+        If q has no normaliser at some of the parameters, or the chains do not meet.
+
+    Examples
+    --------
+    >>> model = lsl.Model([dfd.response(dfd.CMP(), [0, 3, 1])])
+    >>> poisson = {"log_rate": np.log(4.0), "dispersion": 1.0}
+    >>> y = dfd.simulate(model, poisson, seed=1, draws=2, rows=5000)
+    >>> y.shape, round(float(y.mean()))
+    ((2, 5000), 4)
+    """
+    for option, value in {"draws": draws, "rows": rows, "sweeps": sweeps}.items():
+        if value is not None and not (isinstance(value, int | np.integer) and value > 0):
+            raise ValueError(f"`{option}` must be a positive whole number, but got {value!r}.")
+    node = loss_node_of(target)
+    prior_key, key = jax.random.split(as_key(seed))
+    fixed, template = _new_data(node, newdata or {})
+    varying = flat_draws(
+        node, _prior_draws(node, prior_key, draws) if samples is None else samples
+    )[0]
+    if clash := sorted(fixed.keys() & varying.keys()):
+        raise ValueError(f"{clash} are both drawn and in `newdata`. Give each only once.")
+    varying = {k: v[np.arange(draws) * len(v) // draws] for k, v in varying.items()}
+
+    seen, inputs = node.observations, node.input_values(fixed)
+    per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
+    count = rows or next((len(inputs[name]) for name in sorted(per_row)), len(template))
+    totals = template.sum(1)
+    if isinstance(node.energy.space, FixedTotal) and count != len(template) and np.ptp(totals):
+        raise ValueError(
+            f"The {len(template)} rows have different totals, so {count} new rows need their own: "
+            "give rows with those totals in `newdata`, under the observed variable's name."
+        )
+    require_memory(
+        12.0 * draws * count * template.shape[1],
+        f"Simulating {draws:,} data sets of {count:,} rows",
+        "Ask for fewer draws at a time.",
+    )
+    template = np.resize(template, (count, template.shape[1]))
+    layout = node.layout((count, *seen.site_shape), seen.integer, inputs)
+    node.energy.check(template, inputs)
+    simulator = Simulator(node.energy, layout, template, sweeps)
+    y = simulator.draw_many(key, lambda one: node.input_values({**fixed, **one}), varying, draws)
+    return y.astype(np.int32, copy=False).reshape(draws, count, *seen.site_shape)
+
+
+def _new_data(node: LossNode, newdata: Mapping[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
+    known = {key_of(n): n.var for n in upstream(node.energy_inputs.values()) if n.var}
+    fixed, template = {}, node.observations.codes
+    for name, value in newdata.items():
+        if name == key_of(node):
+            template = observe(value, node.energy, node.labels).codes
+            continue
+        if name not in known:
+            listed = sorted(k for k in known if not k.startswith("_"))
+            raise ValueError(f"`newdata` names {name!r}, but {node.title} depends on {listed}.")
+        old, new = np.asarray(known[name].value), as_new_value(known[name], value)
+        if new.ndim != old.ndim or new.shape[1:] != old.shape[1:] or not np.isfinite(new).all():
+            raise ValueError(
+                f"`newdata[{name!r}]` must be finite, and like the old value of shape {old.shape} "
+                f"but for its number of rows; got shape {new.shape}."
+            )
+        fixed[name] = new.astype(old.dtype) if old.dtype.kind == "f" else new
+    return fixed, template
+
+
+def _prior_draws(node: LossNode, key: jax.Array, draws: int) -> dict[str, Any] | None:
+    above = {n.var for n in upstream(node.energy_inputs.values()) if n.var}
+    drawn = [var for var in above if is_sampled(var) and var.has_dist]
+    if not drawn:
+        return None
+    assert node.model is not None
+    # On a copy, because a failing draw leaves tracers in the model.
+    priors = node.model.parental_submodel(*sorted(drawn, key=lambda var: var.name))
+    return dict(priors.sample((draws,), key, fixed=list(priors.observed)))

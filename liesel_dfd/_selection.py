@@ -1,0 +1,236 @@
+"""Priors that select couplings or coefficients. Saved models and results name these classes.
+
+A spike-and-slab effect is exactly zero or normal. It is written as a function of one continuous
+latent value: zero while that lies within ±`width`, and its excess otherwise. The latent density
+puts the excluded mass inside that interval and has no jump at its ends. So NUTS carries any
+number of effects into and out of the model in one trajectory, with the other parameters
+following, at the cost of no extra evaluation of the loss.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import liesel.goose as gs
+import liesel.model as lsl
+import numpy as np
+import tensorflow_probability.substrates.jax.distributions as tfd
+
+# Half the spike's interval, as a share of the slab's sd. It changes mixing, not the posterior.
+_WIDTH = 0.25
+_GRID = np.linspace(-1, 1, 1025)
+_PEAKS = np.concatenate([-np.geomspace(1e3, 1e-2, 100), np.geomspace(1e-2, 30, 100)])
+
+
+def _bump(place: Any) -> Any:
+    """The spike's log-density on (-1, 1), up to a factor. Kinks would slow NUTS down."""
+    return (1 - place**2) ** 2
+
+
+def _effect(latent: Any, scale: Any) -> Any:
+    return latent - jnp.clip(latent, -_WIDTH * scale, _WIDTH * scale)
+
+
+def _latent_of(effect: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    return effect + np.sign(effect) * _WIDTH * scale
+
+
+def _is_included(effect: Any) -> Any:
+    return (effect != 0).astype(jnp.int8)
+
+
+@jax.jit
+def _spike(rate: Any) -> jax.Array:
+    """The height of the bump and the log-density at its foot, which meets the slab's."""
+
+    def log_mass(peak: Any) -> jax.Array:
+        heights = jnp.exp(peak[..., None] * _bump(_GRID))
+        return jnp.log(_WIDTH * jnp.trapezoid(heights, _GRID))
+
+    wanted = jnp.log((1 - rate) / rate * np.sqrt(2 * np.pi))
+    peak = jnp.interp(wanted, log_mass(jnp.asarray(_PEAKS)), _PEAKS)
+    return jnp.stack([peak, jnp.log1p(-rate) - log_mass(peak)]).astype(rate.dtype)
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The distribution of the latent values."""
+
+    rate: Any
+    spike: Any
+    scale: Any
+    event_shape = ()
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return jnp.shape(self.scale)
+
+    def log_prob(self, latent: jax.Array) -> jax.Array:
+        return _log_prob(latent, self.rate, self.spike, self.scale)
+
+    def inside(self, shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
+        """Latent values of excluded effects."""
+        heights = jnp.exp(self.spike[0] * _bump(_GRID))
+        below = jnp.cumsum(heights) - (heights + heights[0]) / 2
+        place = jnp.interp(jax.random.uniform(seed, shape) * below[-1], below, _GRID)
+        return place.astype(self.spike.dtype) * _WIDTH * self.scale
+
+    def sample(self, sample_shape: Any = (), seed: Any = None) -> jax.Array:
+        shape, keys = (*sample_shape, *self.batch_shape), jax.random.split(seed, 3)
+        slab = self.scale * jax.random.normal(keys[0], shape, self.spike.dtype)
+        outside = slab + jnp.sign(slab) * _WIDTH * self.scale
+        included = jax.random.bernoulli(keys[1], self.rate, shape)
+        return jnp.where(included, outside, self.inside(shape, keys[2]))
+
+
+@jax.jit
+def _log_prob(latent: jax.Array, rate: Any, spike: Any, scale: Any) -> jax.Array:
+    place = jnp.abs(latent) / (_WIDTH * scale)
+    excluded = spike[1] + spike[0] * _bump(jnp.minimum(place, 1))
+    included = jnp.log(rate / np.sqrt(2 * np.pi)) - (_WIDTH * (place - 1)) ** 2 / 2
+    return jnp.where(place <= 1, excluded, included) - jnp.log(scale)
+
+
+class SelectionKernel(gs.GibbsKernel):
+    """Given the effects, draws the inclusion rate and all excluded effects' latent values."""
+
+    def __init__(self, position_keys: Sequence[str], latent: lsl.Var, beta: Any) -> None:
+        super().__init__(position_keys, self._draw)
+        assert latent.dist_node is not None
+        rate, _, scale = (node.var for node in latent.dist_node.inputs)
+        assert rate is not None and scale is not None
+        self._names, self._beta = [latent.name, rate.name, scale.name], beta
+
+    def _draw(self, prng_key: jax.Array, model_state: Any) -> Any:
+        latent, rate, scale = self.model.extract_position(self._names, model_state).values()
+        included, (rate_key, key), drawn = (
+            _effect(latent, scale) != 0,
+            jax.random.split(prng_key),
+            {},
+        )
+        if self._beta is not None:
+            count, (a, b) = included.sum(), self._beta
+            new = jax.random.beta(rate_key, a + count, b + included.size - count, dtype=rate.dtype)
+            rate = drawn[self._names[1]] = jnp.clip(new, 1e-6, 1 - 1e-6)
+        inside = Latent(rate, _spike(rate), scale).inside(latent.shape, key)
+        return {**drawn, self._names[0]: jnp.where(included, latent, inside)}
+
+
+def _positive(value: Any, what: str, shape: tuple[int, ...]) -> np.ndarray:
+    values = np.asarray(value, float)
+    fits = values.ndim <= len(shape) and all(
+        size in (1, full) for size, full in zip(values.shape[::-1], shape[::-1], strict=False)
+    )
+    if not fits or not np.all((values > 0) & np.isfinite(values)):
+        raise ValueError(
+            f"`{what}` must be positive and finite, and broadcast to {shape}; got {value!r}."
+        )
+    return values
+
+
+def _shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = np.atleast_1d(shape).tolist()
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ValueError(f"`shape` must hold positive whole numbers, such as 153; got {shape!r}.")
+    return tuple(sizes)
+
+
+def spike_and_slab(
+    shape: int | Sequence[int], *, name: str, scale: Any = 1.0, rate: Any = 0.5
+) -> lsl.Var:
+    """Effects that are each exactly zero, or else normal.
+
+    The variable comes with its Gibbs kernel; `attach_nuts` does the rest. The results hold the
+    effects under `name`, their indicators under ``f"{name}_included"``, and a random inclusion
+    rate under ``f"{name}_rate"``. `summary` and `edges` report inclusion probabilities.
+
+    Parameters
+    ----------
+    shape, name
+        Of the variable. `response` fills them in: ``coupling=dfd.spike_and_slab``, or
+        ``functools.partial(dfd.spike_and_slab, rate=(1, 1))``.
+    scale
+        The slab's standard deviation. Inclusion Bayes factors fall as it grows, so set it to
+        the size that real effects have.
+    rate
+        The prior probability of inclusion, or a pair (a, b) to give it a Beta(a, b) prior,
+        which adapts to the number of effects found.
+
+    Examples
+    --------
+    >>> coupling = dfd.spike_and_slab(1000, name="coupling", rate=0.2)
+    >>> draws = lsl.Model([coupling]).sample((), jax.random.key(1))["coupling_latent"]
+    >>> round(float(np.mean(coupling.predict({"coupling_latent": draws}) != 0)), 1)
+    0.2
+    """
+    shape = _shape(shape)
+    sd = _positive(scale, "scale", shape)
+    beta = tuple(_positive(rate, "rate", (2,)).tolist()) if np.shape(rate) == (2,) else None
+    if beta is None and not (np.shape(rate) == () and 0 < rate < 1):
+        raise ValueError(f"`rate` must lie between 0 and 1, or be a pair (a, b); got {rate!r}.")
+    mean = float(rate if beta is None else beta[0] / sum(beta))
+    if beta is None:
+        rate_var = lsl.Var.new_value(mean, name=f"{name}_rate")
+    else:
+        rate_var = lsl.Var.new_param(mean, lsl.Dist(tfd.Beta, *beta), name=f"{name}_rate")
+    scale_var = lsl.Var.new_value(sd, name=f"{name}_scale")
+    prior = lsl.Dist(Latent, rate_var, lsl.Calc(_spike, rate_var), scale_var)
+    latent = lsl.Var.new_param(np.zeros(shape), prior, name=f"{name}_latent")
+    included = lsl.Var.new_calc(
+        _is_included, lsl.Calc(_effect, latent, scale_var), name=f"{name}_included"
+    )
+    effect = lsl.Var.new_calc(_select, latent, scale_var, included, name=name)
+    effect.bijected_var = latent
+    effect.info |= {"inclusion_rate": mean, "latent_of": partial(_latent_of, scale=sd)}
+    spec = gs.MCMCSpec(
+        SelectionKernel, {"latent": latent, "beta": beta}, f"_dfd_selection:{name}", order=100
+    )
+    included.inference = spec
+    if beta is not None:
+        rate_var.inference = spec
+    return effect
+
+
+def _select(latent: Any, scale: Any, included: Any) -> Any:
+    """The effect. Taking the indicators as an input is what puts them into the model."""
+    return included * _effect(latent, scale)
+
+
+def _shrunk(z: Any, local: Any, overall: Any, slab: Any) -> Any:
+    return z * local * overall / jnp.sqrt(1 + (local * overall / slab) ** 2)
+
+
+def horseshoe(
+    shape: int | Sequence[int], *, name: str, scale: float = 0.1, slab: float = 2.0
+) -> lsl.Var:
+    """Effects under the regularised horseshoe of Piironen and Vehtari (2017).
+
+    It is the continuous alternative to `spike_and_slab`: small effects shrink to nearly zero,
+    and there are no inclusion probabilities. `attach_nuts` samples all its parts, and
+    `summary` and `edges` calculate the effects from them.
+
+    Parameters
+    ----------
+    shape, name
+        Of the variable. `response` fills them in: ``coupling=dfd.horseshoe``.
+    scale
+        Of the half-Cauchy prior on the overall size of effects.
+    slab
+        The standard deviation of the effects that escape shrinkage.
+
+    Examples
+    --------
+    >>> sorted(lsl.Model([dfd.horseshoe(3, name="beta")]).parameters)
+    ['beta_global', 'beta_local', 'beta_z']
+    """
+    shape = _shape(shape)
+    scale, slab = (float(_positive(v, k, ())) for k, v in (("scale", scale), ("slab", slab)))
+    z = lsl.Var.new_param(np.zeros(shape), lsl.Dist(tfd.Normal, 0.0, 1.0), name=f"{name}_z")
+    local = lsl.Var.new_param(
+        np.ones(shape), lsl.Dist(tfd.HalfCauchy, 0.0, 1.0), name=f"{name}_local"
+    )
+    overall = lsl.Var.new_param(scale, lsl.Dist(tfd.HalfCauchy, 0.0, scale), name=f"{name}_global")
+    return lsl.Var.new_calc(_shrunk, z, local, overall, slab, name=name)
