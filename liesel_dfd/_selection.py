@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow_probability.substrates.jax.distributions as tfd
 
 # Half the spike's interval, as a share of the slab's sd. It changes mixing, not the posterior.
-_WIDTH = 0.25
+_WIDTH = 0.5
 _GRID = np.linspace(-1, 1, 1025)
 _PEAKS = np.concatenate([-np.geomspace(1e3, 1e-2, 100), np.geomspace(1e-2, 30, 100)])
 

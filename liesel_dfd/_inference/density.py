@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from .._nodes import loss_nodes
-from .._program import compiled, float_type
+from .._program import Program, compiled, float_type, stage
 from .optimise import Box, Minimum, minimise
 from .surface import MAX_HESSIAN_WORK
 from .unconstrained import Unconstrained
@@ -26,6 +26,11 @@ def numbers_read(model: lsl.Model) -> float:
         count += np.prod(node.total(node.observations, node.input_values()).table.shape)
     observed = [v for v in model.observed.values() if v.has_dist and v.dist_node not in losses]
     return float(count + sum(np.size(var.value) for var in observed))
+
+
+@jax.jit
+def _with_slope(program: Program, vector: jax.Array) -> Any:
+    return jax.value_and_grad(program, has_aux=True)(vector)
 
 
 class Density:
@@ -53,7 +58,7 @@ class Density:
         def everything(vector: jax.Array, position: Mapping[str, Any], tuning: Any) -> Any:
             tuned = replace(space, tuning=tuning)
             parts = {name: level.parts(position) for name, level in space.levels.items()}
-            slope = jax.value_and_grad(negative, has_aux=True)(vector, tuned)
+            slope = _with_slope(stage(lambda vector: negative(vector, tuned), vector), vector)
             return slope, tuned.vector(position), parts
 
         self.space = space

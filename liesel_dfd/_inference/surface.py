@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from .._losses import LogisticLoss, softplus
+from .._losses import LogisticLoss, Loss, softplus
 from .._nodes import LossNode
-from .._program import compiled
+from .._program import Program, compiled, stage
 from .._spaces import Moves
 from .._table import Table
 from .cut import Cut
@@ -62,6 +62,48 @@ class Sweep(NamedTuple):
     """The same for the weighted loss of each block and unit."""
 
 
+@partial(jax.jit, static_argnums=0)
+def _derivatives(
+    own: Loss, log_ratios: Program, x: jax.Array, weights: Weights, directions: Any, count: Any
+) -> tuple[Point, Sweep]:
+    """The surface at x, and along the first `count` directions."""
+    convex = own if own.bounded else LogisticLoss()
+
+    def at_ratios(ratios: jax.Array, moves: Moves) -> tuple[jax.Array, Any]:
+        terms = convex.terms(ratios, moves)
+        weighted = weights.convex * terms
+        if not own.bounded:
+            # A loss that has no weight must not overflow into the sum.
+            terms = own.terms(jnp.where(weights.own != 0, ratios, 0), moves)
+        weighted += weights.own * terms
+        value = weighted.sum() + jnp.sum(weights.smoothing * (2 * softplus(ratios) - ratios))
+        return value, weighted
+
+    def slope(x: jax.Array) -> Any:
+        ratios, back, moves = jax.vjp(log_ratios, x, has_aux=True)
+        (value, terms), pull = jax.value_and_grad(at_ratios, has_aux=True)(ratios, moves)
+        pull += weights.gram * (ratios - jax.lax.stop_gradient(ratios))
+        return (back(pull)[0], terms, ratios), (value, moves)
+
+    (gradient, terms, ratios), along, (value, moves) = jax.linearize(slope, x, has_aux=True)
+
+    def one_direction(i: jax.Array, sweep: Sweep) -> Sweep:
+        curvature, scores, change = along(directions[i])
+        return Sweep(
+            sweep.curvature.at[i].set(curvature),
+            sweep.scores.at[i].set(scores.sum(0)),
+            sweep.squares + change**2,
+            sweep.term_squares + scores**2,
+        )
+
+    scores = jnp.zeros((len(directions), ratios.shape[2]))
+    empty = Sweep(jnp.zeros_like(directions), scores, 0 * ratios, jnp.zeros_like(terms))
+    valid = jnp.broadcast_to(moves.valid, ratios.shape)
+    moments = own.score_moments(ratios, moves), convex.score_moments(ratios, moves)
+    point = Point(value, gradient, ratios, valid, terms, *moments)
+    return point, jax.lax.fori_loop(0, count, one_direction, empty)
+
+
 class Surface:
     """One compiled program gives the value, the slope and Hessian products of any `Weights`."""
 
@@ -87,51 +129,17 @@ class Surface:
         inputs = self.node.input_values({**self.cut.held, **self.cut.position(x)})
         return {k: v.astype(float) if v.dtype.kind == "f" else v for k, v in inputs.items()}
 
-    def _derivatives(
-        self, x: jax.Array, weights: Weights, directions: jax.Array, count: Any
-    ) -> Any:
-        own = self.table.loss
-        convex = own if own.bounded else LogisticLoss()
-
-        def at_ratios(ratios: jax.Array, moves: Moves) -> tuple[jax.Array, Any]:
-            terms = convex.terms(ratios, moves)
-            weighted = weights.convex * terms
-            if not own.bounded:
-                # A loss that has no weight must not overflow into the sum.
-                terms = own.terms(jnp.where(weights.own != 0, ratios, 0), moves)
-            weighted += weights.own * terms
-            value = weighted.sum() + jnp.sum(weights.smoothing * (2 * softplus(ratios) - ratios))
-            return value, weighted
-
-        def slope(x: jax.Array) -> Any:
-            ratios, back, moves = jax.vjp(
-                lambda x: self.table.ratios(self.inputs(x)), x, has_aux=True
-            )
-            (value, terms), pull = jax.value_and_grad(at_ratios, has_aux=True)(ratios, moves)
-            pull += weights.gram * (ratios - jax.lax.stop_gradient(ratios))
-            return (back(pull)[0], terms, ratios), (value, moves)
-
-        (gradient, terms, ratios), along, (value, moves) = jax.linearize(slope, x, has_aux=True)
-
-        def one_direction(i: jax.Array, sweep: Sweep) -> Sweep:
-            curvature, scores, change = along(directions[i])
-            return Sweep(
-                sweep.curvature.at[i].set(curvature),
-                sweep.scores.at[i].set(scores.sum(0)),
-                sweep.squares + change**2,
-                sweep.term_squares + scores**2,
-            )
-
-        scores = jnp.zeros((len(directions), self.shape[2]))
-        empty = Sweep(jnp.zeros_like(directions), scores, 0 * ratios, jnp.zeros_like(terms))
-        valid = jnp.broadcast_to(moves.valid, ratios.shape)
-        moments = own.score_moments(ratios, moves), convex.score_moments(ratios, moves)
-        point = Point(value, gradient, ratios, valid, terms, *moments)
-        return point, jax.lax.fori_loop(0, count, one_direction, empty)
-
     def _full(self, weights: Weights) -> Weights:
         shapes = [self.shape[2:]] * 2 + [self.shape] * 2
         return Weights(*(np.full(s, w, float) for s, w in zip(shapes, weights, strict=True)))
+
+    @cached_property
+    def _log_ratios(self) -> Program:
+        with jax.core.eval_context():
+            return stage(lambda x: self.table.ratios(self.inputs(x)), self.cut.start)
+
+    def _derivatives(self, *arguments: Any) -> tuple[Point, Sweep]:
+        return _derivatives(self.table.loss, self._log_ratios, *arguments)
 
     @cached_property
     def _program(self) -> Any:
@@ -220,9 +228,6 @@ class Sum:
     @cached_property
     def _prepared(self) -> list[tuple[Surface, Weights]]:
         return [(s, s.prepare(w)) for s, w in zip(self.surfaces, self.weights, strict=True)]
-
-    def with_weights(self, weights: Sequence[Weights]) -> "Sum":
-        return replace(self, weights=weights)
 
     def value_and_slope(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         values, slopes = zip(*(s.value_and_slope(x, w) for s, w in self._prepared), strict=True)
