@@ -16,9 +16,16 @@ from ._inference.mcmc import LieselMCMC
 from ._inference.minimize import Estimate, minimize
 from ._nodes import DFD, LogisticRatio, LossNode, Pseudolikelihood
 from ._refusal import NotCalibratedError
+from ._reports.checks import PredictiveCheck, predictive_check
 from ._reports.compare import cross_validate
+from ._reports.export import to_arviz
+from ._reports.plots.checks import plot_check
+from ._reports.plots.intervals import plot_intervals, plot_temperatures
+from ._reports.plots.lattice import plot_lattice
+from ._reports.plots.networks import plot_couplings, plot_network
 from ._reports.pointwise import pointwise_loss
 from ._reports.simulate import simulate
+from ._reports.tables import edges, summary
 from ._response import response
 from ._selection import horseshoe, spike_and_slab
 from ._simulation import SimulationError
@@ -49,6 +56,7 @@ __all__ = [
     "Ordinal",
     "OrdinalMRF",
     "Potts",
+    "PredictiveCheck",
     "Pseudolikelihood",
     "SimulationError",
     "attach_conjugate_gibbs",
@@ -56,11 +64,21 @@ __all__ = [
     "attach_nuts",
     "calibrate",
     "cross_validate",
+    "edges",
     "encode",
     "horseshoe",
     "minimize",
+    "plot_check",
+    "plot_couplings",
+    "plot_intervals",
+    "plot_lattice",
+    "plot_network",
+    "plot_temperatures",
     "pointwise_loss",
+    "predictive_check",
     "response",
     "simulate",
     "spike_and_slab",
+    "summary",
+    "to_arviz",
 ]

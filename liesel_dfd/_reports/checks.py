@@ -1,0 +1,189 @@
+"""`predictive_check`: does the fitted model reproduce the data?"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import liesel.model as lsl
+import numpy as np
+import pandas as pd
+
+from .._labels import site_labels
+from .._nodes import loss_node_of
+from .posterior import Posterior, tails
+from .simulate import simulate
+from .statistics import Statistic, kept_sites, own_statistic, standard_statistics
+
+# Values closer than this, relative to their size, differ by rounding alone.
+_TIE = 1e-9
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PredictiveCheck:
+    """The result of `predictive_check`. Print it for the verdicts, or pass it to `plot_check`.
+
+    Attributes
+    ----------
+    verdicts
+        For each statistic: its number of ``entries``, the ``worst`` of them, a ``p_value`` that
+        allows for all entries of all statistics, and whether it ``passed``.
+    table
+        For each entry: the ``observed`` value; the replicates' ``mean`` and interval (``lower``,
+        ``upper``); and ``tail_probability``, the share of replicates above the observed value,
+        with ties counted as half. These do not allow for the number of entries.
+    observed, replicated
+        By statistic, arrays of shape (entries,) and (draws, entries).
+    histograms
+        The names of the statistics that are frequencies.
+    level
+        The probability of the intervals. A statistic fails at a p-value of ``1 - level``.
+    """
+
+    verdicts: pd.DataFrame
+    table: pd.DataFrame
+    observed: dict[str, np.ndarray]
+    replicated: dict[str, np.ndarray]
+    histograms: tuple[str, ...]
+    level: float
+
+    @property
+    def passed(self) -> bool:
+        """Whether no statistic shows misfit."""
+        return bool(self.verdicts["passed"].all())
+
+    def _headline(self) -> str:
+        failed = self.verdicts.index[~self.verdicts["passed"]]
+        outcome = "no misfit found" if self.passed else f"misfit in {', '.join(failed)}"
+        draws = len(next(iter(self.replicated.values())))
+        return f"Posterior predictive check, {draws} replicates: {outcome}"
+
+    def __repr__(self) -> str:
+        return f"{self._headline()}\n{self.verdicts.round(3).to_string()}"
+
+    def _repr_html_(self) -> str:
+        # The classes keep notebooks from reading dollar signs in names as formulas.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(self._headline())}</p>'
+            f"{self.verdicts.round(3).to_html()}</div>"
+        )
+
+
+def predictive_check(
+    target: lsl.Var | lsl.Model,
+    results: Any,
+    *,
+    seed: Any,
+    statistics: Mapping[str, Callable[[np.ndarray], Any]] | None = None,
+    draws: int = 200,
+    level: float = 0.95,
+) -> PredictiveCheck:
+    """Compare statistics of the data with those of data sets drawn from the fitted model.
+
+    The statistics that suit the data are used:
+
+    =============== ===========================================================================
+    ``margins``     each site's mean, or its share of each level
+    ``association`` each pair's correlation, or Cramér's V for labels with no order; on a
+                    lattice, the share of nearby cells that agree
+    ``row totals``  the histogram of the rows' sums
+    ``counts``      the histogram of counts, with each site's ``spread`` (sd) and ``zeros``
+    =============== ===========================================================================
+
+    A pass is weak evidence where the model has a parameter for each entry, as `Ising` has for
+    margins and association. Row totals, and statistics of your own, then say more.
+
+    Parameters
+    ----------
+    target, results
+        As in `summary`. A model must have one loss node.
+    seed
+        A whole number or a PRNG key.
+    statistics
+        Further functions, by name. Each takes codes in the shape of the data, with 0 in masked
+        cells, and returns a number, an array, or labelled numbers as a dict or series.
+    draws
+        The number of replicated data sets.
+    level
+        The probability of the intervals. A true model fails the whole check with a probability
+        of about ``1 - level`` or less.
+
+    Examples
+    --------
+    >>> model = lsl.Model([dfd.response(dfd.CMP(), [0] * 50 + [6] * 50)])
+    >>> poisson = {"log_rate": np.full((1, 1), np.log(3)), "dispersion": np.ones((1, 1))}
+    >>> check = dfd.predictive_check(model, poisson, seed=1, statistics={"largest": np.max})
+    >>> check.verdicts.loc[["margins", "zeros"], "passed"].tolist()
+    [True, False]
+    """
+    ends = tails(level)
+    statistics = {} if statistics is None else statistics
+    if not isinstance(statistics, Mapping) or not all(map(callable, statistics.values())):
+        raise TypeError(
+            f"`statistics` must hold functions by name, such as {{'largest': np.max}}; got "
+            f"{statistics!r}."
+        )
+    fewest = int(np.ceil(1 / (1 - level) - _TIE)) - 1
+    if not isinstance(draws, int | np.integer) or draws < fewest:
+        raise ValueError(
+            f"`draws` must be a whole number of at least {fewest}, or no statistic could fail at "
+            f"level {level}; got {draws!r}."
+        )
+    node, posterior = loss_node_of(target), Posterior(target, results)
+    posterior.require(node.energy_inputs.values(), "A predictive check")
+    seen = node.observations
+    data = seen.codes.reshape(1, *seen.shape).astype(np.int32)
+    for name, function in statistics.items():
+        # So that a faulty function fails before the long part.
+        own_statistic(name, function, data, site_labels(node))
+    y = np.concatenate([data, simulate(target, posterior.draws, seed=seed, draws=draws)])
+    y *= kept_sites(node)
+    found = standard_statistics(node, y.reshape(len(y), *seen.codes.shape))
+    for name, function in statistics.items():
+        found[str(name)] = own_statistic(name, function, y, site_labels(node))
+    tables = {name: _entries(statistic, ends) for name, statistic in found.items()}
+    return PredictiveCheck(
+        _verdicts(found, level),
+        pd.concat(tables, names=["statistic", "label"]),
+        {name: statistic.values[0] for name, statistic in found.items()},
+        {name: statistic.values[1:] for name, statistic in found.items()},
+        tuple(name for name, statistic in found.items() if statistic.histogram),
+        level,
+    )
+
+
+def _entries(statistic: Statistic, ends: list[float]) -> pd.DataFrame:
+    observed, replicated = statistic.values[0], statistic.values[1:]
+    lower, upper = np.quantile(replicated, ends, axis=0)
+    tied = np.isclose(replicated, observed, rtol=_TIE, atol=0)
+    columns = {"observed": observed, "mean": replicated.mean(0), "lower": lower, "upper": upper}
+    above = np.where(tied, 0.5, replicated > observed).mean(0)
+    return pd.DataFrame(columns | {"tail_probability": above}, statistic.labels)
+
+
+def _standardised(values: np.ndarray, step: float = 0.0) -> np.ndarray:
+    """z-scores along the first axis; 0 where all values are the same."""
+    scale = np.hypot(values.std(0), step)
+    varies = np.ptp(values, axis=0) > _TIE * np.abs(values).max(0)
+    return np.where(varies, values - values.mean(0), 0) / np.where(varies, scale, 1)
+
+
+def _verdicts(found: dict[str, Statistic], level: float) -> pd.DataFrame:
+    """A Monte Carlo test on the largest discrepancy, as in Westfall and Young's max-T method.
+
+    Every data set, observed or not, is scored in the same way. So the rank of the observed one
+    is a p-value whatever the number of entries, their dependence and their ties.
+    """
+    scores, worst = {}, []
+    for name, statistic in found.items():
+        # Without the step, one row in a nearly empty bin would outweigh any real misfit.
+        size = np.abs(_standardised(statistic.values, statistic.step))
+        # The largest finds one bad entry, and the root mean square many slightly bad ones.
+        discrepancies = np.stack([size.max(1), np.sqrt((size**2).mean(1))], axis=1)
+        scores[name] = _standardised(discrepancies).max(1)
+        worst.append(statistic.labels[size[0].argmax()])
+    largest = np.max(list(scores.values()), axis=0)
+    p = np.array([np.mean(largest >= score[0] - _TIE) for score in scores.values()])
+    entries = [len(statistic.labels) for statistic in found.values()]
+    columns = {"entries": entries, "worst": worst, "p_value": p, "passed": p > 1 - level + _TIE}
+    return pd.DataFrame(columns, pd.Index(list(found), name="statistic"))

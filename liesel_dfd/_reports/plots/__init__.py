@@ -1,0 +1,1 @@
+"""Matplotlib figures. Each takes `ax=None` and returns the axes."""

@@ -1,0 +1,139 @@
+"""The draws that reports show: checked against the model, labelled, and calculated if need be."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import liesel.model as lsl
+import numpy as np
+
+from .._graph import evaluate, is_sampled, key_of, upstream
+from .._inference.constraints import own_scale
+from .._labels import variable_labels
+from .._limits import require_memory
+from .._nodes import LossNode, loss_node_of, loss_nodes
+from .._samples import posterior_of
+
+# A variable named after the one that it makes, with one of these endings, is only a part of it.
+_PARTS = ("latent", "included", "z", "local")
+
+
+class Posterior:
+    """A model and its draws, each of shape (chain, draw, *the variable's shape)."""
+
+    def __init__(self, target: lsl.Var | lsl.Model, results: Any) -> None:
+        model: Any = loss_node_of(target).model if isinstance(target, lsl.Var) else target
+        self.nodes = loss_nodes(model)
+        self.model: lsl.Model = model
+        given = posterior_of(results)
+        self.draws = {name: given[name] for name in given if name in self.model.vars}
+        if not self.draws:
+            raise ValueError(
+                f"None of the samples {sorted(given)} is a variable of the model, whose parameters "
+                f"are {sorted(self.model.parameters)}. Are they from this model?"
+            )
+        self.leading = next(iter(self.draws.values())).shape[:2]
+        for name, value in self.draws.items():
+            own = np.shape(self.model.vars[name].value)
+            if value.ndim < 2 or value.shape != (*self.leading, *own) or not all(self.leading):
+                raise ValueError(
+                    f"The draws of {name!r} have shape {value.shape}, but the variable has shape "
+                    f"{own}. All must have the same two axes (chain, draw) before their own."
+                )
+
+    def sources(self, node: lsl.Node) -> list[str]:
+        """The drawn variables from which a node is calculated."""
+        return sorted({key_of(n) for n in upstream([node], self.draws)} & self.draws.keys())
+
+    def missing(self, nodes: Iterable[lsl.Node]) -> list[str]:
+        """The sampled variables that the nodes need and the draws lack."""
+        above = {n.var for n in upstream(nodes, self.draws) if n.var}
+        lacking = [var for var in above if is_sampled(var) and var.name not in self.draws]
+        # Where others have a kernel, a parameter without one stayed at its value.
+        if any(var.inference is not None for var in self.model.vars.values()):
+            lacking = [var for var in lacking if var.inference is not None]
+        return sorted(var.name for var in lacking)
+
+    def require(self, nodes: Iterable[lsl.Node], what: str) -> None:
+        if missing := self.missing(nodes):
+            raise ValueError(
+                f"{what} needs draws of {missing}, but the results hold only {sorted(self.draws)}. "
+                "Keep them when sampling, or add them to the dict."
+            )
+
+    def values(self, node: lsl.Node, name: str) -> np.ndarray:
+        """A node's value at each draw."""
+        if key_of(node) in self.draws:
+            return self.draws[key_of(node)]
+        self.require([node], repr(name))
+        flat = {k: self.draws[k].reshape(-1, *self.draws[k].shape[2:]) for k in self.sources(node)}
+        if not flat:
+            raise ValueError(f"{name!r} is fixed: none of the draws {sorted(self.draws)} moves it.")
+        require_memory(
+            16.0 * np.prod(self.leading) * np.size(node.value),
+            f"Calculating {name!r} at every draw",
+            "Pass fewer draws.",
+        )
+        values = np.asarray(calculate(node, flat))
+        return values.reshape(*self.leading, *values.shape[1:])
+
+    def variables(self, names: str | Iterable[str] | None) -> dict[str, np.ndarray]:
+        """The draws of the named variables, or of those that a reader cares about."""
+        names = self._shown() if names is None else [names] if isinstance(names, str) else [*names]
+        if not names or not all(isinstance(n, str) and n in self.model.vars for n in names):
+            known = sorted(name for name in self.model.vars if not name.startswith("_"))
+            raise ValueError(f"`variables` must hold names from {known}, but got {names!r}.")
+        return {name: self.values(self.model.vars[name].value_node, name) for name in names}
+
+    def labels(self) -> dict[str, list[list[str]]]:
+        """By variable name, a label for each position along each axis, where there are any."""
+        own = {k: var.info["labels"] for k, var in self.model.vars.items() if "labels" in var.info}
+        labels = variable_labels(self.nodes) | own
+        return {
+            name: [list(map(str, axis)) for axis in axes]
+            for name, axes in labels.items()
+            if tuple(map(len, axes)) == np.shape(self.model.vars[name].value)
+        }
+
+    def _shown(self) -> list[str]:
+        wholes = {var.name: w.name for var in self.model.vars.values() if (w := _whole_of(var))}
+        effects = {var.name for node in self.nodes for var in self._effects(node)}
+        names = {
+            name
+            for name in {*self.draws, *wholes.values(), *effects}
+            if self.sources(node := self.model.vars[name].value_node) and not self.missing([node])
+        }
+        return sorted(name for name in names if wholes.get(name) not in names)
+
+    def _effects(self, node: LossNode) -> Iterable[lsl.Var]:
+        """The named steps from the parameters to a loss that neither run over rows nor add size."""
+        seen = node.observations
+        per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
+        for name, source in node.energy_inputs.items():
+            for var in {n.var for n in upstream([source]) if n.var and n.var.weak}:
+                above = {n.var for n in upstream([var.value_node]) if n.var}
+                by_row = name in per_row and np.shape(var.value)[:1] == seen.shape[:1]
+                if by_row or var.name.startswith("_") or any(v.observed for v in above):
+                    continue
+                if np.size(var.value) <= sum(np.size(v.value) for v in above if v.parameter):
+                    yield var
+
+
+def calculate(node: lsl.Node, positions: Mapping[str, Any]) -> jax.Array:
+    """A node's value at each of the positions, which run along a first axis."""
+    return jax.jit(jax.vmap(lambda one: evaluate({"value": node}, one)["value"]))(positions)
+
+
+def _whole_of(var: lsl.Var) -> lsl.Var | None:
+    """The variable of which this one is a part or the unconstrained version, if any."""
+    made = (v for v in var.all_output_vars() if v.weak)
+    return own_scale(var) or next(
+        (v for v in made if var.name in [f"{v.name}_{part}" for part in _PARTS]), None
+    )
+
+
+def tails(level: float) -> list[float]:
+    """The probabilities at the ends of a central interval."""
+    if not isinstance(level, float | np.floating) or not 0 < level < 1:
+        raise ValueError(f"`level` must lie between 0 and 1, such as 0.95; got {level!r}.")
+    return [(1 - level) / 2, (1 + level) / 2]
