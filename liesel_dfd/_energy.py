@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,20 @@ class Energy:
         """The unnormalised log-probability of one observation."""
         raise NotImplementedError
 
-    def on(self, space: Space) -> "Energy":
+    def __deepcopy__(self, memo: dict) -> Self:
+        # Liesel copies its graph for each `update_state`, and tables are kept by energy.
+        return self
+
+    def takes_floats(self, layout: Layout, inputs: Inputs) -> bool:
+        """Whether log q accepts an observation of floats. One that indexes by it does not."""
+        y = jax.ShapeDtypeStruct(layout.site_shape, jnp.result_type(float))
+        try:
+            jax.eval_shape(lambda y, v: self.log_q(y, **layout.row_inputs(v, 0)), y, dict(inputs))
+        except (TypeError, ValueError, IndexError):
+            return False
+        return True
+
+    def on(self, space: Space) -> Self:
         """This energy on the space that the user has named."""
         if space != self.space:
             raise ValueError(
@@ -78,7 +91,10 @@ class Energy:
         return set()
 
     def check(self, y: np.ndarray, inputs: Inputs) -> None:
-        """Refuse values of the data (rows, sites) or inputs that make no sense together."""
+        """Refuse values of the data (rows, sites) or inputs that make no sense together.
+
+        Inputs that depend on parameters may be left out.
+        """
 
     def active(self, layout: Layout) -> AnyArray:
         """Which sites are part of the model: True, or shape (sites, 1)."""

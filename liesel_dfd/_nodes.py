@@ -1,7 +1,7 @@
 """The loss nodes. Saved models name these classes and their attributes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -12,70 +12,16 @@ import numpy as np
 from . import _private
 from ._correction import Correction, flatten, unflatten
 from ._energy import Energy, Inputs, Layout
-from ._graph import evaluate, fixed_sources, key_of, upstream
+from ._graph import evaluate, is_sampled, key_of, upstream
+from ._hidden_nodes import DataNode, WatchNode
 from ._log_q import LogQ
 from ._losses import ConditionalLoss, FisherLoss, LogisticLoss, Loss
-from ._observations import Observations, as_numbers, labels_of, observe
+from ._observations import Observations, as_numbers, check_same_coding, labels_of, observe
 from ._predictive import Predictive
 from ._program import float_type, is_traced
 from ._refusal import NotCalibratedError, refuse_when_used
 from ._spaces import Counts, Labels, Space
 from ._total import Total, check_neighbours
-
-
-class _DataNode(lsl.Node):
-    """Holds the checked `Observations` of a loss node, or None while its data are traced."""
-
-    def __init__(self, owner: "LossNode", name: str) -> None:
-        super().__init__(_name=name)
-        self.owner = owner
-
-    def all_input_nodes(self) -> tuple[lsl.Node, ...]:
-        # Going through `at` itself would make a cycle in Liesel's simulation graph.
-        at = self.owner.at
-        return () if at is None else (at if at.var is None else at.var.value_node,)
-
-    def update(self) -> "_DataNode":
-        data = self.all_input_nodes()[0].value
-        seen = None if is_traced(data) else observe(data, self.owner.energy, self.owner.labels)
-        # Equal data keep their tables.
-        self.state = lsl.NodeState(self.value if seen == self.value else seen, False)
-        return self
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Unchanged:
-    """In the state of a `_WatchNode`, in place of None."""
-
-
-class _WatchNode(lsl.Node):
-    """Tells whether covariates and other fixed inputs are still those of the calibration."""
-
-    def __init__(self, owner: "LossNode", name: str) -> None:
-        super().__init__(_name=name)
-        self.owner = owner
-
-    def all_input_nodes(self) -> tuple[lsl.Node, ...]:
-        assert self.owner.correction is not None
-        return tuple(fixed_sources(self.owner.kwinputs.values(), self.owner.correction.probe))
-
-    def update(self) -> "_WatchNode":
-        self.state = lsl.NodeState(_Unchanged() if self._unchanged() else None, False)
-        return self
-
-    def _unchanged(self) -> bool:
-        correction = self.owner.correction
-        assert correction is not None
-        if is_traced([node.value for node in self.all_input_nodes()]):
-            return False
-        with jax.core.eval_context():
-            now = evaluate(self.owner.kwinputs, correction.probe, recompute=True)
-        return now.keys() == correction.probed_inputs.keys() and all(
-            np.shape(now[name]) == then.shape
-            and np.allclose(now[name], then, rtol=1e-5, atol=1e-6, equal_nan=True)
-            for name, then in correction.probed_inputs.items()
-        )
 
 
 def _checked_temperature(value: Any) -> Any:
@@ -124,8 +70,8 @@ class LossNode(lsl.Dist):
         self.labels: Labels | None = None if space is None else space.labels
         self.per_row = frozenset([per_row] if isinstance(per_row, str) else per_row)
         self.correction: Correction | None = None
-        self._data: _DataNode | None = None
-        self._watch: _WatchNode | None = None
+        self._data: DataNode | None = None
+        self._watch: WatchNode | None = None
         if self.loss.conditional and isinstance(self.energy.space, Counts):
             raise ValueError(
                 "Pseudolikelihood needs a finite space, but got Counts(). Use dfd.LogisticRatio."
@@ -152,39 +98,38 @@ class LossNode(lsl.Dist):
             self._adopt(at.var)
         if at is None and self.at is not None and self.at.var is not None:
             _private.guard_assignments(self.at.var, None)
+            # The variable holds bare codes, so a node that takes this one's place needs these.
+            self.at.var.info["site_labels"] = self.labels
         for node in filter(None, [self._data, self._watch]):
             _private.forget(node)
         self.correction = self._watch = None
-        self._data = None if at is None else _DataNode(self, self.name and f"{self.name}_data")
+        self._data = None if at is None else DataNode(self, self.name and f"{self.name}_data")
         lsl.Dist.at.fset(self, at)  # type: ignore[attr-defined]
 
     def _adopt(self, var: lsl.Var) -> None:
         given = _private.value_as_given(var)
-        self.labels = self.labels or labels_of(given)
-        if given is not None and not is_traced(given):
+        self.labels = self.labels or labels_of(given) or getattr(var, "info", {}).get("site_labels")
+        # Inside a model, an error here would leave the old node half removed. The update raises.
+        if var.model is None and given is not None and not is_traced(given):
             observe(given, self.energy, self.labels)
         if var.strong:
-            _private.guard_assignments(var, self._checked_data)
+            alone = partial(self._checked_data, with_inputs=False)
+            _private.guard_assignments(var, self._checked_data, alone=alone)
         temperature = self.kwinputs["temperature"].var if "temperature" in self.kwinputs else None
         if temperature is not None and temperature.strong and not temperature.parameter:
             _private.guard_assignments(temperature, _checked_temperature)
             if var.name and not temperature.name:
                 temperature.name = f"{var.name}_temperature"
 
-    def _checked_data(self, data: Any) -> Any:
+    def _checked_data(self, data: Any, with_inputs: bool = True) -> Any:
         """Refuse bad data before they replace the old."""
         if is_traced(data):
             return data
         if self.at is not None and data is self.at.value:
             return data
-        names, known = labels_of(data), self.labels
-        if names and known and names.names != known.names and {*names.names} == {*known.names}:
-            raise ValueError(
-                f"The new data have the columns {list(names.names)}, but the model has "
-                f"{list(known.names)}. Put them in the model's order."
-            )
+        check_same_coding(labels_of(data), self.labels)
         seen = observe(data, self.energy, self.labels)
-        if self.model is not None and self.model.auto_update:
+        if with_inputs and self.model is not None and self.model.auto_update:
             inputs = self.input_values()
             if not is_traced(inputs):
                 self._check_together(seen, inputs)
@@ -245,7 +190,11 @@ class LossNode(lsl.Dist):
                     f"`{name}` has one entry per row, but its shape is {shapes[name]} and the "
                     f"data's is {shape}. To change both, set model.auto_update = False first."
                 )
-        return Layout(shape[1:], frozenset(per_row), integer)
+        layout = Layout(shape[1:], frozenset(per_row), False)
+        # Powers and products of unbounded counts would wrap around as integers.
+        if integer and self.energy.space.highest is None:
+            integer = not self.energy.takes_floats(layout, inputs)
+        return layout._replace(integer=integer)
 
     def total(self, seen: Observations, inputs: Inputs, corrected: bool = True) -> Total:
         """The summed loss on these data, for inputs of these shapes."""
@@ -267,6 +216,12 @@ class LossNode(lsl.Dist):
             check_neighbours(self.total(seen, inputs), inputs, self.labels)
 
         seen.remember("checked", check)
+        fixed = {
+            name: inputs[name]
+            for name, node in self.energy_inputs.items()
+            if not any(n.var and (n.var.parameter or is_sampled(n.var)) for n in upstream([node]))
+        }
+        self.energy.check(seen.codes, fixed)
 
     def _calibrated_on(self, seen: Observations | None) -> bool:
         if self.correction is None or self._watch is None or seen is None:
@@ -274,6 +229,17 @@ class LossNode(lsl.Dist):
         return seen.fingerprint == self.correction.data and self._watch.value is not None
 
     def _why_not_ready(self) -> str | None:
+        if self.observations is None and self.correction is not None:
+            return (
+                f"The calibration of {self.title} holds for its own data, not for data that "
+                "change inside a compiled program, as in gs.optim_flat. Use dfd.minimize, or a "
+                "node with a temperature."
+            )
+        if self.observations is None and self.loss.conditional and not self.energy.space.highest:
+            return (
+                f"The data of {self.title} change inside a compiled program, as in gs.optim_flat, "
+                "so its full conditionals have no known length. Use dfd.LogisticRatio."
+            )
         if self.correction is not None and not self._calibrated_on(self.observations):
             return (
                 f"The calibration of {self.title} is stale: its data, covariates or fixed inputs "
@@ -294,7 +260,7 @@ class LossNode(lsl.Dist):
     def set_correction(self, correction: Correction) -> None:
         assert self.model is not None
         self.correction = correction
-        self._watch = self._watch or _WatchNode(self, f"{self.name}_watch")
+        self._watch = self._watch or WatchNode(self, f"{self.name}_watch")
         self.model.update_graph()
 
     def update(self) -> "LossNode":

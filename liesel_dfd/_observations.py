@@ -57,6 +57,23 @@ def labels_of(data: Any) -> Labels | None:
     return getattr(getattr(data, "space", None), "labels", None)
 
 
+def check_same_coding(new: Labels | None, known: Labels | None) -> None:
+    """Refuse a table whose columns or codes mean something else than the model's."""
+    if new is None or known is None or set(new.names) != set(known.names):
+        return
+    if new.names != known.names:
+        raise ValueError(
+            f"The new data have the columns {list(new.names)}, but the model has "
+            f"{list(known.names)}. Put them in the model's order."
+        )
+    for name, now, then in zip(new.names, new.levels or (), known.levels or (), strict=False):
+        if any(level in then and then.index(level) != code for code, level in enumerate(now)):
+            raise ValueError(
+                f"Column {name!r} of the new data is coded as {list(now)}, but the model's as "
+                f"{list(then)}. Pass the model's to dfd.encode as `levels`."
+            )
+
+
 def site_name(site: int, site_shape: tuple[int, ...], labels: Labels | None) -> str:
     if labels is not None and len(labels.names) == int(np.prod(site_shape)):
         return f"column {labels.names[site]!r}"
@@ -78,7 +95,11 @@ def as_numbers(data: Any) -> np.ndarray:
         raise ValueError(
             f"The data must be numbers, but got values of type {values.dtype}. {_RECODE}"
         )
-    return values
+    return np.where(data.mask, np.nan, values) if np.ma.is_masked(data) else values
+
+
+def _first(cells: np.ndarray) -> tuple[int, int]:
+    return divmod(int(cells.argmax()), cells.shape[1])
 
 
 def observe(data: Any, energy: Energy, labels: Labels | None) -> Observations:
@@ -91,9 +112,9 @@ def observe(data: Any, energy: Energy, labels: Labels | None) -> Observations:
         )
     site_shape, space = values.shape[1:], energy.space
     flat = values.reshape(len(values), -1)
-    if np.ndim(space.highest) and np.shape(space.highest) != flat.shape[1:]:
+    if isinstance(space.highest, tuple) and len(space.highest) != flat.shape[1]:
         raise ValueError(
-            f"{space!r} describes {np.size(space.highest)} sites, but data of shape {values.shape} "
+            f"{space!r} describes {len(space.highest)} sites, but data of shape {values.shape} "
             f"have {flat.shape[1]}. Axis 0 must run over observations: are the data transposed?"
         )
     active = energy.active(Layout(site_shape, frozenset(), True))
@@ -110,9 +131,9 @@ def observe(data: Any, energy: Energy, labels: Labels | None) -> Observations:
         missing = np.isnan(flat)
         if missing.any():
             counts = f"{missing.sum()} cells in {missing.any(axis=1).sum()} rows"
-            raise refuse(*np.argwhere(missing)[0], f"missing values ({counts}) cannot be used")
+            raise refuse(*_first(missing), f"missing values ({counts}) cannot be used")
         if (fractional := flat != np.round(flat)).any():
-            raise refuse(*np.argwhere(fractional)[0], "every value must be a whole number")
+            raise refuse(*_first(fractional), "every value must be a whole number")
     if problem := space.problem(flat):
         raise refuse(*problem)
     codes = flat.astype(np.min_scalar_type(int(flat.max())))

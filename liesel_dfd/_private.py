@@ -35,10 +35,16 @@ class _Guarded:
         return self.guard(self.convert(value))
 
 
-def guard_assignments(var: lsl.Var, guard: Callable[[Any], Any] | None) -> None:
-    """Pass each new value of a strong variable through `guard` first. None removes the guard."""
+def guard_assignments(
+    var: lsl.Var, guard: Callable[[Any], Any] | None, *, alone: Callable[[Any], Any] | None = None
+) -> None:
+    """Pass each new value of a strong variable through `guard` first. None removes the guard.
+
+    `alone` takes its place where Liesel converts `newdata`, whose other entries are not yet set.
+    """
     convert = var._convert.convert if isinstance(var._convert, _Guarded) else var._convert
-    var._convert = var.value_node._convert = _Guarded(guard, convert) if guard else convert
+    var.value_node._convert = _Guarded(guard, convert) if guard else convert
+    var._convert = _Guarded(alone, convert) if alone else var.value_node._convert
 
 
 def forget(node: lsl.Node) -> None:

@@ -21,7 +21,7 @@ from ._families.lattice import Lattice
 from ._families.pairwise import Ising, OrdinalMRF, Potts
 from ._nodes import LogisticRatio, LossNode, Pseudolikelihood
 from ._observations import as_numbers, labels_of, observe
-from ._spaces import Counts, Labels, Space
+from ._spaces import Categorical, Counts, Labels, Space
 
 # The prior sd of the change in the linear predictor over one sd of a covariate.
 _SLOPE_SCALE = 2.5
@@ -72,8 +72,7 @@ def _defaults(family: Family, y: np.ndarray) -> dict[str, _Default]:
             }
         case _:
             scales = {"natural": 5.0}
-    defaults = {name: _Default(shape[name], scale) for name, scale in scales.items()}
-    return {name: default for name, default in defaults.items() if np.prod(default.shape)}
+    return {name: _Default(shape[name], scale) for name, scale in scales.items()}
 
 
 def response(
@@ -117,7 +116,7 @@ def response(
         input's prior then holds at the covariates' means, and a slope is N(0, 2.5 / sd of its
         covariate). In `OrdinalMRF`, the threshold of level k gets k times the slope.
     offset
-        Added to that input for each row, such as a log exposure.
+        One number for each row, such as a log exposure: a covariate whose slope is 1.
     loss
         The node class. By default `Pseudolikelihood`, or `LogisticRatio` for counts and for
         tables with very large margins.
@@ -145,7 +144,7 @@ def response(
     defaults = _defaults(family, codes.reshape(y.shape))
     make = _Maker("" if name == "y" else f"{name}_", dict(inputs))
     first = next(iter(defaults))
-    values = {}
+    values: dict[str, Any] = {}
     if covariates is not None or offset is not None:
         if first in inputs:
             raise ValueError(
@@ -179,6 +178,11 @@ def _read(family: Family, data: Any) -> tuple[np.ndarray, Labels | None, np.ndar
             f"{type(family).__name__} needs counts, but the table was recoded to {encoded.space!r}."
             ' Use dfd.encode(frame, kind="counts").'
         )
+    if kind == "ordinal" and isinstance(encoded.space, Categorical):
+        raise ValueError(
+            f"{type(family).__name__} needs ordered levels, but the table was coded as "
+            f'{encoded.space!r}. Give the order: dfd.encode(frame, kind="ordinal", levels=[...]).'
+        )
     single = isinstance(family, CMP) and encoded.values.shape[1] == 1
     return (encoded.values[:, 0] if single else encoded.values), encoded.space.labels, encoded.rows
 
@@ -202,10 +206,13 @@ def _aligned(table: Any, what: str, data: Any, rows: np.ndarray | None, count: i
             f"The {what} and the data have the same row labels in different orders. Sort them "
             "alike, for example with .loc[data.index]."
         )
-    if isinstance(data, Encoded) and rows is not None and len(table) > max(count, rows.max()):
+    if rows is not None and count < len(table) == rows.max() + 1:
         return table.iloc[rows] if hasattr(table, "iloc") else np.asarray(table)[rows]
     if len(table) != count:
-        raise ValueError(f"The {what} have {len(table)} rows, but the data have {count}.")
+        raise ValueError(
+            f"The {what} have {len(table)} rows, but the data have {count}. If dfd.encode dropped "
+            "rows, select the others with .iloc[encoded.rows]."
+        )
     return table
 
 
@@ -220,6 +227,9 @@ class _Maker:
         name = self.prefix + key
         scale = np.asarray(default.scale, float)
         given = self.given.pop(key, ...)
+        if 0 in default.shape:
+            # A single site has no couplings.
+            return 0.0
         if given is ...:
             arguments = (scale,) if default.positive else (centre, scale)
             given = lsl.Dist(tfd.HalfNormal if default.positive else tfd.Normal, *arguments)
@@ -232,7 +242,10 @@ def _linear(x: Any, slopes: Any, levels: int) -> Any:
     """x @ slopes for slopes of any shape, times each level's number if there are levels."""
     if slopes.ndim == 1:
         return (x * slopes).sum(-1)
-    effect = jnp.tensordot(x, slopes, 1)
+    return _by_level(jnp.tensordot(x, slopes, 1), levels)
+
+
+def _by_level(effect: Any, levels: int) -> Any:
     return effect[..., None] * np.arange(1, levels + 1, dtype=effect.dtype) if levels else effect
 
 
@@ -247,9 +260,10 @@ class _Predictor:
         self, intercept: Any, x: Any = None, slopes: Any = None, offset: Any = None
     ) -> Any:
         value = intercept if x is None else intercept + _linear(x, slopes, self.levels)
-        return (
-            value if offset is None else value + offset.reshape(offset.shape + (1,) * self.own_axes)
-        )
+        if offset is None:
+            return value
+        axes = (1,) * (self.own_axes - bool(self.levels))
+        return value + _by_level(offset.reshape(offset.shape + axes), self.levels)
 
 
 @dataclass(frozen=True)
@@ -281,12 +295,19 @@ class _Regression:
             flat = x.reshape(-1, len(names))
             own = shape[:-1] if levels else shape
             scale = (_SLOPE_SCALE / flat.std(0)).reshape(-1, *[1] * len(own))
-            slopes = self.make("slopes", _Default((len(names), *own), scale))
+            # Along an axis of length 1, Liesel would draw one value from the prior for all.
+            scale = np.broadcast_to(scale, (len(names), *own))
+            slopes = self.make("slopes", _Default(scale.shape, scale))
             _label(slopes, [list(names), *self.axes[: len(own)]])
             parts = {"x": lsl.Var.new_obs(x, name=f"{prefix}covariates"), "slopes": slopes}
             parts["x"].info["table"] = table
             centre = lsl.Calc(_Centre(flat.mean(0), levels), slopes)
         if offset is not None:
+            if isinstance(self.family.space, Categorical):
+                raise ValueError(
+                    "An offset would add the same to the field of every label, which changes "
+                    "nothing. Pass a calculated `field` instead."
+                )
             lattice = isinstance(self.family, Lattice)
             values = np.asarray(offset if lattice else align(offset, "offsets"), float)
             if not np.isfinite(values).all() or not (lattice or values.ndim == 1):
@@ -303,8 +324,8 @@ class _Regression:
     def _design(self, covariates: Any, align: Callable) -> tuple[np.ndarray, tuple[str, ...], Any]:
         if not isinstance(self.family, Lattice):
             table = align(covariates, "covariates")
-            return (*design_matrix(table), table if hasattr(table, "iloc") else None)
-        images = covariates.values() if isinstance(covariates, Mapping) else [None]
+            return (*design_matrix(table), table.copy() if hasattr(table, "iloc") else None)
+        images: Any = covariates.values() if isinstance(covariates, Mapping) else [None]
         shapes = {np.shape(image) for image in images}
         if not shapes <= {self.data_shape, self.data_shape[1:]}:
             raise ValueError(

@@ -33,6 +33,14 @@ def flat_draws(node: LossNode, samples: Any) -> tuple[dict[str, np.ndarray], tup
         raise ValueError(
             f"None of the samples {sorted(posterior)} feeds {node.title}. Are they from this model?"
         )
+    assert node.model is not None
+    unknown = sorted(posterior.keys() - node.model.vars.keys() - node.model.nodes.keys())
+    absent = {key_of(n) for n in above if n.var and n.var.strong and n.var.parameter} - {*current}
+    if unknown and absent:
+        raise ValueError(
+            f"The samples name {unknown}, which the model does not have, and lack its "
+            f"parameters {sorted(absent)}. Check the spelling."
+        )
     leading = {posterior[k].shape[: posterior[k].ndim - v.ndim] for k, v in current.items()}
     lead = leading.pop()
     if leading or any(posterior[k].shape != (*lead, *v.shape) for k, v in current.items()):
@@ -41,5 +49,9 @@ def flat_draws(node: LossNode, samples: Any) -> tuple[dict[str, np.ndarray], tup
             f"variables have { ({k: v.shape for k, v in current.items()}) }. Each must be its "
             "variable's shape after the same leading axes, such as (chain, draw)."
         )
-    flat = {k: posterior[k].reshape(-1, *v.shape).astype(v.dtype) for k, v in current.items()}
-    return flat, lead
+    return {k: typed_like(v, posterior[k].reshape(-1, *v.shape)) for k, v in current.items()}, lead
+
+
+def typed_like(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """New values in the type of the old, unless that would round them to whole numbers."""
+    return new.astype(old.dtype) if old.dtype.kind == "f" or np.all(new % 1 == 0) else new

@@ -12,7 +12,7 @@ import numpy as np
 
 from ._energy import ALL, Energy, Inputs, Layout
 from ._program import compiled, float_type
-from ._spaces import MAX_COUNT, AnyArray, FixedTotal
+from ._spaces import MAX_COUNT, AnyArray, FixedTotal, along_moves
 
 MAX_LISTED_STATES = 2**18
 _MAX_LISTED_CELLS = 2**22
@@ -136,7 +136,8 @@ class Simulator:
             return finite & (True if known is None else known)
         # A chain may never find the way out that all sites take together.
         far, farther = (jnp.full(self.layout.sites, count) for count in (2.0**21, 2.0**23))
-        return finite & ~(self._log_q(farther, inputs, 0) >= self._log_q(far, inputs, 0))
+        near, beyond = self._log_q(far, inputs, 0), self._log_q(farther, inputs, 0)
+        return finite & ~((beyond >= near) & (beyond > -jnp.inf))
 
     def _distributions(self) -> int:
         """How many different distributions the rows have."""
@@ -244,12 +245,16 @@ class Simulator:
 
             return fill(ends), fill(ends[::-1])[::-1]
         if space.highest is None:
-            return jnp.zeros_like(y), jnp.minimum(2 * y + 10, MAX_COUNT)
+            # The starts must enclose the mass, which may lie far above the template.
+            ladder = jnp.minimum((y + 5) * along_moves(2.0 ** np.arange(23)), MAX_COUNT)
+            best = self._log_weights(y, ladder - y, ALL, inputs).argmax(0)
+            return jnp.zeros_like(y), jnp.minimum(2 * (y + 5) * 2**best, MAX_COUNT)
         return jnp.zeros_like(y), self.energy.capacity(y, inputs)
 
     def _draw_by_gibbs(self, key: jax.Array, inputs: Inputs, usable: jax.Array) -> Any:
         pilot_key, key = jax.random.split(key)
-        y, status, sweeps = jnp.asarray(self.template.T), jnp.asarray(Status.OK), self.sweeps
+        y, status = jnp.asarray(self.template.T), jnp.asarray(Status.OK)
+        sweeps: AnyArray = self.sweeps
         if sweeps is None:
             meeting, met = self._meeting_time(pilot_key, inputs, usable)
             status = jnp.where(met, Status.OK, Status.NOT_MIXED)

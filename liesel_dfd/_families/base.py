@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln
 
 from .._energy import Energy, Inputs, Layout, Shapes
@@ -73,6 +74,12 @@ def by_site(
     rows = len(value) if name in layout.per_row else 1
     value = value.reshape(rows, -1, *value.shape[value.ndim - trailing :]).T
     return value if value.shape[-2] == 1 else value[..., blocks, :]
+
+
+def stack_groups(colour: np.ndarray) -> np.ndarray:
+    """The sites of each colour as one row. Short rows repeat their sites."""
+    groups = [np.flatnonzero(colour == c) for c in np.unique(colour)]
+    return np.stack([np.resize(group, max(map(len, groups))) for group in groups])
 
 
 def level_change(table: jax.Array, y: jax.Array, shift: AnyArray) -> jax.Array:

@@ -43,6 +43,8 @@ class NoncentralHypergeometric(Family):
         }
 
     def check(self, y: np.ndarray, inputs: Inputs) -> None:
+        if "sizes" not in inputs:
+            return
         sizes = np.broadcast_to(np.asarray(inputs["sizes"]), y.shape)
         wrong = ~((y <= sizes) & (sizes <= MAX_COUNT) & (sizes == np.round(sizes)))
         if wrong.any():

@@ -11,7 +11,7 @@ import numpy as np
 from .._energy import Description, Inputs, Layout
 from .._program import compiled
 from .._spaces import AnyArray, Binary, Categorical, Labels, Space
-from .base import Accepts, Family, by_site, level_change
+from .base import Accepts, Family, by_site, level_change, stack_groups
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,9 +146,7 @@ class Lattice(Family):
                 colour[-1] = 2
             return colour
 
-        colour = ((stripes(height)[:, None] + stripes(width)) % count).ravel()
-        groups = [np.flatnonzero(colour == c) for c in np.unique(colour)]
-        return np.stack([np.resize(group, max(map(len, groups))) for group in groups])
+        return stack_groups(((stripes(height)[:, None] + stripes(width)) % count).ravel())
 
     def input_labels(self, name: str, shape: tuple[int, ...], labels: Labels) -> list[list[str]]:
         return []

@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import networkx as nx
 import numpy as np
 
 from .._energy import Inputs, Layout
 from .._spaces import AnyArray, Binary, Categorical, Labels, Ordinal, Space
-from .base import Accepts, Family, by_site, level_change
+from .base import Accepts, Family, by_site, level_change, stack_groups
 
 # Up to this many sites a matrix product beats a sum over the edges of a sparse graph.
 _DENSE_SITES = 400
@@ -90,6 +91,14 @@ class Network(Family):
         first, second = self.pairs(y.size).T
         return jnp.sum(self.weights(coupling, y.size) * term(y[first], y[second]))
 
+    def colours(self, layout: Layout) -> np.ndarray:
+        if self.edges is None:
+            return super().colours(layout)
+        graph = nx.empty_graph(layout.sites)
+        graph.add_edges_from(self.edges.tolist())
+        colour = nx.greedy_color(graph)
+        return stack_groups(np.array([colour[site] for site in range(layout.sites)]))
+
     def input_labels(self, name: str, shape: tuple[int, ...], labels: Labels) -> list[list[str]]:
         names = labels.names
         if name == self.coupling_name and len(shape) == 1:
@@ -149,11 +158,13 @@ class Ising(Network):
 
         `coupling` is in vector form. Both may have leading axes, such as chain and draw.
         """
-        return field / 2 + self._site_totals(field, coupling) / 4, np.asarray(coupling) / 4
+        totals = self._site_totals(field, coupling)
+        return np.asarray(field) / 2 + totals / 4, np.asarray(coupling) / 4
 
     def from_spins(self, field: AnyArray, coupling: AnyArray) -> tuple[np.ndarray, np.ndarray]:
         """The inverse of `to_spins`."""
-        return 2 * field - 2 * self._site_totals(field, coupling), 4 * np.asarray(coupling)
+        totals = self._site_totals(field, coupling)
+        return 2 * np.asarray(field) - 2 * totals, 4 * np.asarray(coupling)
 
     def _site_totals(self, field: AnyArray, coupling: AnyArray) -> np.ndarray:
         pairs = self.pairs(np.shape(field)[-1])

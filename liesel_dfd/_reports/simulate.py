@@ -12,7 +12,7 @@ from .._limits import require_memory
 from .._nodes import LossNode, loss_node_of
 from .._observations import observe
 from .._response import as_new_value
-from .._samples import flat_draws
+from .._samples import flat_draws, typed_like
 from .._simulation import Simulator, as_key
 from .._spaces import FixedTotal
 
@@ -81,7 +81,7 @@ def simulate(
         raise ValueError(f"{clash} are both drawn and in `newdata`. Give each only once.")
     varying = {k: v[np.arange(draws) * len(v) // draws] for k, v in varying.items()}
 
-    seen, inputs = node.observations, node.input_values(fixed)
+    seen, inputs = node.observations, _inputs_at(node, fixed)
     per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
     count = rows or next((len(inputs[name]) for name in sorted(per_row)), len(template))
     totals = template.sum(1)
@@ -119,8 +119,19 @@ def _new_data(node: LossNode, newdata: Mapping[str, Any]) -> tuple[dict[str, Any
                 f"`newdata[{name!r}]` must be finite, and like the old value of shape {old.shape} "
                 f"but for its number of rows; got shape {new.shape}."
             )
-        fixed[name] = new.astype(old.dtype) if old.dtype.kind == "f" else new
+        fixed[name] = typed_like(old, new)
     return fixed, template
+
+
+def _inputs_at(node: LossNode, fixed: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return node.input_values(fixed)
+    except (TypeError, ValueError) as error:
+        shapes = {name: value.shape for name, value in fixed.items()}
+        raise ValueError(
+            f"The inputs of {node.title} cannot be calculated from `newdata` of shapes {shapes}: "
+            f"{error}\nGive new values for every variable that runs over rows, offsets too."
+        ) from error
 
 
 def _prior_draws(node: LossNode, key: jax.Array, draws: int) -> dict[str, Any] | None:
