@@ -34,7 +34,11 @@ def variable_labels(nodes: Iterable[LossNode]) -> dict[str, list[list[str]]]:
             for var in {above.var for above in upstream([source]) if above.var}:
                 if "labels" in var.info:
                     labels[var.name] = [list(map(str, axis)) for axis in var.info["labels"]]
-                elif axes and np.shape(var.value) == shape and (var is source.var or not per_row):
+                elif (
+                    axes
+                    and np.shape(var.value) == shape
+                    and (var is source.var or name not in per_row)
+                ):
                     labels.setdefault(var.name, axes)
     return labels
 

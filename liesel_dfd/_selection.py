@@ -139,7 +139,7 @@ def _shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def spike_and_slab(
-    shape: int | Sequence[int], *, name: str, scale: Any = 1.0, rate: Any = 0.5
+    shape: int | Sequence[int], *, name: str, scale: Any = 1.0, rate: Any = (1, 1)
 ) -> lsl.Var:
     """Effects that are each exactly zero, or else normal.
 
@@ -151,13 +151,13 @@ def spike_and_slab(
     ----------
     shape, name
         Of the variable. `response` fills them in: ``coupling=dfd.spike_and_slab``, or
-        ``functools.partial(dfd.spike_and_slab, rate=(1, 1))``.
+        ``functools.partial(dfd.spike_and_slab, scale=0.5)``.
     scale
         The slab's standard deviation. Inclusion Bayes factors fall as it grows, so set it to
         the size that real effects have.
     rate
-        The prior probability of inclusion, or a pair (a, b) to give it a Beta(a, b) prior,
-        which adapts to the number of effects found.
+        A pair (a, b) gives the inclusion rate a Beta(a, b) prior, which keeps false discoveries
+        rare however many effects there are. One number fixes the rate.
 
     Examples
     --------

@@ -106,7 +106,12 @@ class Total:
         total, finite = (self._sum if self.mesh is None else self._sum_over_devices)(inputs)
         log_prob = -temperature * total
         # NUTS would move to +inf and stay there.
-        return jnp.where(jnp.isfinite(log_prob) & (temperature > 0), log_prob, -jnp.inf), finite
+        log_prob = jnp.where(jnp.isfinite(log_prob) & (temperature > 0), log_prob, -jnp.inf)
+        # A Metropolis kernel rejects -inf silently but reports NaN. Just short of overflow, where
+        # only a runaway chain gets, NaN puts the runaway into Goose's error summary.
+        return jnp.where(
+            log_prob > float(jnp.finfo(total.dtype).max) ** 0.8, jnp.nan, log_prob
+        ), finite
 
     @cached_property
     def _program(self) -> Program:

@@ -14,7 +14,7 @@ from liesel.goose.kernel import DefaultTuningInfo
 from liesel.option import Option
 from tqdm.auto import tqdm
 
-from .._program import stage
+from .._program import compiled, stage
 from .nuts import NUTSKernel
 
 
@@ -177,7 +177,8 @@ class Engine(gs.Engine):
         def call(key: jax.Array, position: Any, *rest: Any) -> Any:
             return function(key, self._job.model_state(position), *rest)
 
-        return _strong(jax.jit(jax.vmap(call))(self._keys(), self._positions, *per_chain))
+        arguments = (self._keys(), self._positions, *per_chain)
+        return _strong(compiled(jax.vmap(call), *arguments, quick=True)(*arguments))
 
     def _stacked(self, tree: Any) -> Any:
         return jax.tree.map(lambda a: np.broadcast_to(a, (self._chains, *a.shape)), _strong(tree))

@@ -1,0 +1,111 @@
+"""Spike-and-slab and horseshoe priors."""
+
+import itertools
+from functools import partial
+
+import liesel.goose as gs
+import liesel.model as lsl
+import numpy as np
+import pytest
+from helpers import fit, ising_rows, model_of, shared
+from scipy.special import betaln, expit
+from scipy.stats import norm
+
+import liesel_dfd as dfd
+
+PAIRS = list(itertools.combinations(range(3), 2))
+
+
+def integrated_inclusion(y, field, scale, log_prior):
+    """Inclusion probabilities on three sites, by a grid over each graph's couplings."""
+    rows, counts = np.unique(y, axis=0, return_counts=True)
+    grid = np.linspace(-4, 4, 81)
+    weights = norm.pdf(grid, 0, scale) * (grid[1] - grid[0])
+    graphs, evidence = list(itertools.product((0, 1), repeat=3)), []
+    for graph in graphs:
+        couplings = np.meshgrid(*(grid if edge else [0.0] for edge in graph), indexing="ij")
+        prior = np.einsum("i,j,k->ijk", *(weights if edge else [1.0] for edge in graph))
+        log_pseudo = 0.0
+        for (row, count), g in itertools.product(zip(rows, counts, strict=True), range(3)):
+            pull = sum(
+                c * row[sum(pair) - g]
+                for c, pair in zip(couplings, PAIRS, strict=True)
+                if g in pair
+            )
+            log_pseudo += count * np.log(2 * expit((2 * row[g] - 1) * (field + pull)))
+        evidence.append(np.exp(log_prior(sum(graph))) * np.sum(prior * np.exp(0.5 * log_pseudo)))
+    return np.average(graphs, axis=0, weights=evidence)
+
+
+@pytest.mark.parametrize(
+    ("rate", "log_prior", "engine"),
+    [
+        (0.3, lambda k: k * np.log(0.3) + (3 - k) * np.log(0.7), dfd.LieselMCMC),
+        ((1, 2), lambda k: betaln(1 + k, 2 + 3 - k), dfd.LieselMCMC),
+        pytest.param((1, 2), lambda k: betaln(1 + k, 5 - k), gs.LieselMCMC, marks=pytest.mark.slow),
+    ],
+)
+def test_inclusion_matches_numerical_integration(rate, log_prior, engine):
+    y = ising_rows(np.random.default_rng(3), np.full(3, -0.3), [0.9, 0.5, 0.0], 80)
+    coupling = dfd.spike_and_slab(3, name="coupling", scale=0.8, rate=rate)
+    model = model_of(
+        y, dfd.Pseudolikelihood(dfd.Ising(), temperature=0.5, field=-0.3, coupling=coupling)
+    )
+    draws = fit(model, engine=engine, posterior=10000)
+    expected = integrated_inclusion(y, -0.3, 0.8, log_prior)
+    print("sampled", draws["coupling_included"].mean((0, 1)), "integrated", expected)
+    assert np.any((expected > 0.15) & (expected < 0.85))
+    np.testing.assert_allclose(draws["coupling_included"].mean((0, 1)), expected, atol=0.02)
+    np.testing.assert_array_equal(draws["coupling"] != 0, draws["coupling_included"])
+
+
+def test_burden_explains_away_the_edges():
+    rng = np.random.default_rng(0)
+    burden = rng.normal(size=500)
+    y = rng.binomial(1, expit(-1 + 1.5 * burden[:, None]), (500, 6))
+
+    def edges(**options):
+        model = lsl.Model([dfd.response(dfd.Ising(), y, coupling=dfd.spike_and_slab, **options)])
+        dfd.calibrate(model)
+        draws = fit(model, num_chains=2, adaptation=200, posterior=300)
+        return np.sum(draws["coupling_included"].mean((0, 1)) > 0.5)
+
+    without, with_burden = edges(), edges(covariates={"burden": burden})
+    print("edges without and with burden", without, with_burden)
+    assert without >= 8 and with_burden == 0
+
+
+def test_both_priors_pick_the_real_slope():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(400, 8))
+    y = rng.poisson(np.exp(1 + 0.4 * x[:, 0]))
+    sizes = {}
+    for key, prior in {
+        "spike": partial(dfd.spike_and_slab, scale=0.5),
+        "shoe": dfd.horseshoe,
+        "flat": ...,
+    }.items():
+        model = lsl.Model([dfd.response(dfd.CMP(), y, covariates=x, dispersion=1.0, slopes=prior)])
+        dfd.calibrate(model)
+        slopes = fit(model, num_chains=2, posterior=300, positions_included=["slopes"])["slopes"]
+        assert slopes[..., 0].mean() == pytest.approx(0.4, abs=0.1)
+        sizes[key] = np.abs(slopes[..., 1:]).mean()
+    assert sizes["spike"] < sizes["shoe"] < 0.8 * sizes["flat"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"rate": 0}, {"rate": (1, -1)}, {"scale": -1}, {"scale": [1, 2]}]
+)
+def test_bad_hyperparameters(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        dfd.spike_and_slab(3, name="coupling", **options)
+
+
+@pytest.mark.slow
+def test_indicators_mix_on_eighteen_symptoms():
+    frame = shared("adhd.csv").iloc[:, 1:]
+    model = lsl.Model([dfd.response(dfd.Ising(), frame, coupling=dfd.spike_and_slab)])
+    dfd.calibrate(model)
+    first, second = (fit(model, seed=seed)["coupling_included"].mean((0, 1)) for seed in (1, 2))
+    print("largest difference", np.abs(first - second).max())
+    assert np.abs(first - second).max() < 0.1
