@@ -39,6 +39,8 @@ class Encoded:
         For each column, its values in code order. None for counts, which are their own codes.
     rows
         The positions of the kept rows in the input: use `covariates.iloc[encoded.rows]`.
+    dropped
+        How many rows were left out.
 
     Examples
     --------
@@ -54,6 +56,7 @@ class Encoded:
     names: tuple[str, ...]
     levels: tuple[tuple[Any, ...], ...] | None
     rows: np.ndarray
+    dropped: int
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
@@ -147,7 +150,9 @@ def encode(
         logger.warning(
             "Dropped %d of %d rows with missing cells.", len(table) - len(rows), len(table)
         )
-    return Encoded(values, _space(kind, Labels(names, spelled)), names, spelled, rows)
+    return Encoded(
+        values, _space(kind, Labels(names, spelled)), names, spelled, rows, len(table) - len(rows)
+    )
 
 
 def _levels_by_name(levels: Any, names: tuple[str, ...]) -> dict[str, list[Any]]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from ._degree import degree
 from ._energy import (
     ALL,
     MAX_PRECOMPUTED,
@@ -22,8 +23,11 @@ from ._energy import (
     distinct,
     padded,
 )
-from ._program import compiled, float_type
-from ._spaces import AnyArray, Space
+from ._program import compiled, float_type, stage
+from ._spaces import AnyArray, FixedTotal, Space
+
+# The expansion of a quadratic log q forms a Hessian of sites x sites.
+_MOST_EXPANDED_SITES = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +69,40 @@ class LogQ(Energy):
             ) from None
         return set()
 
+    def _on_floats(self, layout: Layout) -> Callable[[jax.Array, Inputs], jax.Array]:
+        return lambda flat, inputs: self.log_q(flat.reshape(layout.site_shape), **inputs)
+
+    def _has_exact_expansion(self, inputs: Inputs, layout: Layout) -> bool:
+        """Whether log q is linear in y, or quadratic with one Hessian for all rows."""
+        if isinstance(self.space, FixedTotal) or layout.sites > _MOST_EXPANDED_SITES:
+            return False
+        one_row = {
+            name: jax.ShapeDtypeStruct(
+                np.shape(value)[name in layout.per_row :], jnp.result_type(value)
+            )
+            for name, value in inputs.items()
+        }
+        try:
+            found = degree(self._on_floats(layout), np.zeros(layout.sites, float_type()), one_row)
+        except (TypeError, ValueError, IndexError):
+            # It needs integers, as in table[y]. Any other fault shows when it is evaluated.
+            return False
+        return found <= (1 if layout.per_row else 2)
+
+    def log_ratios(
+        self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
+    ) -> jax.Array:
+        if not isinstance(blocks, slice) or not self._has_exact_expansion(inputs, layout):
+            return super().log_ratios(y, shift, blocks, inputs, layout)
+        # One gradient for each row stands in for a log q at each of its neighbours.
+        slope = jax.grad(self._on_floats(layout))
+        axes = {name: 0 if name in layout.per_row else None for name in inputs}
+        slopes = jax.vmap(slope, (1, axes), 1)(y, dict(inputs))[blocks]
+        if layout.per_row:
+            return shift * slopes
+        bend = jnp.diag(jax.jacfwd(slope)(jnp.zeros(len(y), y.dtype), inputs))[blocks, None]
+        return shift * (slopes + shift * bend / 2)
+
     def describe(
         self, y: np.ndarray, shift: Callable[[AnyArray], AnyArray], inputs: Inputs, layout: Layout
     ) -> Description | None:
@@ -75,6 +113,8 @@ class LogQ(Energy):
         )
         rows = y.shape[1]
         size = jax.eval_shape(summarise, y[:, 0]).size
+        if size >= layout.sites and self._has_exact_expansion(inputs, layout):
+            return None
         moves, blocks = len(jax.eval_shape(shift, y)), len(self.space.block_sites(layout.sites))
         if not 0 < size * rows * (moves * blocks + 1) <= MAX_PRECOMPUTED // 4:
             return None
@@ -103,9 +143,10 @@ def _split(
     `summarise` does every operation that needs no input, such as a quadratic form or a
     log-factorial of y, and returns the values that the rest uses as one flat vector.
     """
-    closed = jax.make_jaxpr(function)(y, dict(inputs))
-    jaxpr = closed.jaxpr
-    of_data, of_inputs = {jaxpr.invars[0]}, set(jaxpr.invars[1:])
+    program = stage(function, y, dict(inputs))
+    jaxpr, count = program.code.jaxpr, len(program.constants)
+    constants, (observation, *arguments) = jaxpr.invars[:count], jaxpr.invars[count:]
+    of_data, of_inputs = {observation}, set(arguments)
     early, late = [], []
     for eqn in jaxpr.eqns:
         used = {v for v in eqn.invars if not isinstance(v, Literal)}
@@ -119,10 +160,12 @@ def _split(
         else:
             late.append(eqn)
     needed = [v for eqn in late for v in eqn.invars] + list(jaxpr.outvars)
-    handed = list(dict.fromkeys(v for v in needed if not isinstance(v, Literal) and v in of_data))
+    handed: list[Any] = list(
+        dict.fromkeys(v for v in needed if not isinstance(v, Literal) and v in of_data)
+    )
 
     def evaluate(eqns: list, given: dict, wanted: list) -> list[jax.Array]:
-        values = dict(zip(jaxpr.constvars, closed.consts, strict=True)) | given
+        values = dict(zip(constants, program.constants, strict=True)) | given
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, Literal) else values[atom]
@@ -133,7 +176,7 @@ def _split(
         return [read(v) for v in wanted]
 
     def summarise(y: jax.Array) -> jax.Array:
-        parts = evaluate(early, {jaxpr.invars[0]: y}, handed)
+        parts = evaluate(early, {observation: y}, handed)
         return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(p).astype(float_type()) for p in parts)])
 
     def finish(summary: jax.Array, inputs: Inputs) -> jax.Array:
@@ -142,7 +185,7 @@ def _split(
             v: part.reshape(v.aval.shape).astype(v.aval.dtype)
             for v, part in zip(handed, parts, strict=True)
         }
-        given.update(zip(jaxpr.invars[1:], jax.tree.leaves(dict(inputs)), strict=True))
+        given.update(zip(arguments, jax.tree.leaves(dict(inputs)), strict=True))
         return evaluate(late, given, list(jaxpr.outvars))[0]
 
     return summarise, finish

@@ -87,7 +87,9 @@ def stage(function: Callable[..., Any], *args: Any) -> Program:
     # Replacing the constants' variables drops their values, which JAX's cache would keep alive.
     bare = closed.jaxpr.replace(constvars=closed.jaxpr.constvars)
     code = _Code(_fingerprint(closed.jaxpr), jax.tree.structure(shapes), bare)
-    return Program(code, list(closed.consts))
+    # JAX remembers the type it gave a NumPy array for as long as its own view of it lives, even
+    # once x64 is switched. Copies let go of those views.
+    return Program(code, [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts])
 
 
 @jax.jit

@@ -71,7 +71,7 @@ def _defaults(family: Family, y: np.ndarray) -> dict[str, _Default]:
                 "dispersion": _Default(shape["dispersion"], 2.0, True, 1.0),
             }
         case _:
-            scales = {"natural": 5.0}
+            scales = {name: 5.0 for name, rule in accepted.items() if rule.required}
     return {name: _Default(shape[name], scale) for name, scale in scales.items()}
 
 
@@ -139,7 +139,7 @@ def response(
     if not isinstance(family, Family):
         raise TypeError(f"Expected a family such as dfd.Ising(), with parentheses; got {family!r}.")
     family = family if space is None else family.on(space)
-    y, labels, rows = _read(family, data)
+    y, labels = _read(family, data)
     codes = observe(y, family, labels).codes
     defaults = _defaults(family, codes.reshape(y.shape))
     make = _Maker("" if name == "y" else f"{name}_", dict(inputs))
@@ -151,7 +151,7 @@ def response(
                 f"With covariates or an offset, `{first}` is calculated. Replace its parts through "
                 "`intercept=` and `slopes=`."
             )
-        align = partial(_aligned, data=data, rows=rows, count=len(y))
+        align = partial(_aligned, data=data, count=len(y))
         names = labels or Labels(tuple(map(str, range(codes.shape[1]))))
         axes = family.input_labels(first, defaults[first].shape, names)
         regression = _Regression(family, y.shape, defaults.pop(first), axes, make)
@@ -164,14 +164,14 @@ def response(
     return lsl.Var.new_obs(y, node, name=name)
 
 
-def _read(family: Family, data: Any) -> tuple[np.ndarray, Labels | None, np.ndarray | None]:
-    """The codes, their labels, and which rows of the table were kept."""
+def _read(family: Family, data: Any) -> tuple[np.ndarray, Labels | None]:
+    """The codes and their labels."""
     kind = next((kind for cls, kind in _KINDS.items() if isinstance(family, cls)), None)
     if kind is None and not isinstance(data, Encoded):
         y = as_numbers(data)
         if isinstance(family, Lattice):
-            return (y[None] if y.ndim == 2 else y), None, None
-        return y, labels_of(data), None
+            return (y[None] if y.ndim == 2 else y), None
+        return y, labels_of(data)
     encoded = data if isinstance(data, Encoded) else encode(data, kind=kind)
     if kind == "counts" and any(tuple(v) != tuple(range(len(v))) for v in encoded.levels or ()):
         raise ValueError(
@@ -184,7 +184,7 @@ def _read(family: Family, data: Any) -> tuple[np.ndarray, Labels | None, np.ndar
             f'{encoded.space!r}. Give the order: dfd.encode(frame, kind="ordinal", levels=[...]).'
         )
     single = isinstance(family, CMP) and encoded.values.shape[1] == 1
-    return (encoded.values[:, 0] if single else encoded.values), encoded.space.labels, encoded.rows
+    return (encoded.values[:, 0] if single else encoded.values), encoded.space.labels
 
 
 def _safe_loss(family: Family, codes: np.ndarray) -> type[LossNode]:
@@ -197,7 +197,7 @@ def _safe_loss(family: Family, codes: np.ndarray) -> type[LossNode]:
     return LogisticRatio if slow else Pseudolikelihood
 
 
-def _aligned(table: Any, what: str, data: Any, rows: np.ndarray | None, count: int) -> Any:
+def _aligned(table: Any, what: str, data: Any, count: int) -> Any:
     """The rows of covariates or offsets that belong to the observations."""
     table = pd.DataFrame(table) if isinstance(table, Mapping) else table
     frames = all(isinstance(t, pd.DataFrame | pd.Series) for t in (table, data))
@@ -206,12 +206,11 @@ def _aligned(table: Any, what: str, data: Any, rows: np.ndarray | None, count: i
             f"The {what} and the data have the same row labels in different orders. Sort them "
             "alike, for example with .loc[data.index]."
         )
-    if rows is not None and count < len(table) == rows.max() + 1:
-        return table.iloc[rows] if hasattr(table, "iloc") else np.asarray(table)[rows]
+    if isinstance(data, Encoded) and len(table) == count + data.dropped:
+        return table.iloc[data.rows] if hasattr(table, "iloc") else np.asarray(table)[data.rows]
     if len(table) != count:
         raise ValueError(
-            f"The {what} have {len(table)} rows, but the data have {count}. If dfd.encode dropped "
-            "rows, select the others with .iloc[encoded.rows]."
+            f"The {what} have {len(table)} rows, but the data have {count}. Give one for each."
         )
     return table
 

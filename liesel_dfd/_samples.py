@@ -49,6 +49,13 @@ def flat_draws(node: LossNode, samples: Any) -> tuple[dict[str, np.ndarray], tup
             f"variables have { ({k: v.shape for k, v in current.items()}) }. Each must be its "
             "variable's shape after the same leading axes, such as (chain, draw)."
         )
+    if lead and (
+        lacking := [k for k in sorted(absent) if node.model.vars[k].inference is not None]
+    ):
+        raise ValueError(
+            f"The samples hold {sorted(posterior)} but no draws of {lacking}, which {node.title} "
+            "needs too. Keep them when sampling, or add them to the dict."
+        )
     return {k: typed_like(v, posterior[k].reshape(-1, *v.shape)) for k, v in current.items()}, lead
 
 

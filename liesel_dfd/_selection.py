@@ -42,9 +42,14 @@ def _is_included(effect: Any) -> Any:
     return (effect != 0).astype(jnp.int8)
 
 
-@jax.jit
 def _spike(rate: Any) -> jax.Array:
     """The height of the bump and the log-density at its foot, which meets the slab's."""
+    # A saved model names this function. It would hold a jitted one's bytecode.
+    return _solve_spike(rate)
+
+
+@jax.jit
+def _solve_spike(rate: Any) -> jax.Array:
 
     def log_mass(peak: Any) -> jax.Array:
         heights = jnp.exp(peak[..., None] * _bump(_GRID))

@@ -140,10 +140,11 @@ def check_neighbours(total: Total, inputs: Inputs, labels: Labels | None) -> Non
         row, block = np.argwhere(wrong)[0]
         site = table.energy.space.block_sites(table.layout.sites)[block, 0]
         raise ValueError(
-            f"log q is not finite at row {row}, or at its neighbour in "
+            f"log q is not finite at row {row}, or at a state that differs from it in "
             f"{site_name(site, table.layout.site_shape, labels)} ({wrong.any(axis=1).sum()} rows "
             "in all). q must be positive on the whole space: choose a space without the "
-            "impossible states, and check that the inputs' starting values are valid and not NaN."
+            "impossible states, or under Pseudolikelihood give them a log q of -1e6. Check too "
+            "that the inputs' starting values are valid and not NaN."
         )
     counts = isinstance(table.energy, LogQ) and isinstance(table.energy.space, Counts)
     if counts and (largest := table.y.max()) > 1:

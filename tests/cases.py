@@ -87,6 +87,16 @@ def plain(space, shape, values, total=None):
     return Case(curved(jnp), space, shape, values, inputs, curved(np), total, "a")
 
 
+def quadratic(xp):
+    return lambda y, a, b: a @ y + b * xp.sum(y[1:] * y[:-1]) - xp.sum((y - 1) ** 2) / 4
+
+
+def polynomial(function, space, values):
+    return Case(
+        function(jnp), space, (3,), [values] * 3, normal(a=3, b=()), function(np), None, "a"
+    )
+
+
 EDGES = [(0, 1), (3, 1), (2, 3)]
 MASK = np.array([[False, False, True], [False, False, False]])
 SIZES = np.array([3, 5, 4])
@@ -97,6 +107,11 @@ CASES = {
     "categorical": plain(dfd.Categorical(3), (2,), [range(3)] * 2),
     "ordinal": plain(dfd.Ordinal([3, 2, 5]), (3,), [range(3), range(2), range(5)]),
     "counts": plain(dfd.Counts(), (2,), [range(16)] * 2),
+    "linear": polynomial(lambda xp: lambda y, a, b: (a + b) @ y, dfd.Binary(), range(2)),
+    "quadratic": polynomial(quadratic, dfd.Cyclic(4), range(4)),
+    "cubic": polynomial(
+        lambda xp: lambda y, a, b: a @ y + b * y[0] ** 3 / 9, dfd.Ordinal(4), range(4)
+    ),
     "fixed_total": plain(dfd.FixedTotal(4), (3,), [range(5)] * 3, total=4),
     "fixed_ones": plain(dfd.FixedTotal(2, maximum=1), (4,), [range(2)] * 4, total=2),
     "ising": Case(

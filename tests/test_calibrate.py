@@ -102,6 +102,21 @@ def test_a_hierarchy_that_has_no_variable_of_its_own(where):
     np.testing.assert_allclose(effects.std((0, 1)), binomial_error(y.reshape(-1, 4)), rtol=0.15)
 
 
+def test_numpy_indices_in_closures_work_in_both_precisions():
+    group, order = np.arange(200) % 4, np.array([1, 0])
+    y = np.random.default_rng(0).binomial(1, 0.2 + 0.2 * group[:, None], (200, 2))
+    field = lsl.Var.new_calc(lambda effect: effect[group], normal("effect", 4))
+    node = dfd.LogisticRatio(
+        lambda y, field: field * y[order].sum(), space=dfd.Binary(), per_row="field", field=field
+    )
+    model = model_of(y, node)
+    for engine in (gs.LieselMCMC, dfd.LieselMCMC):
+        estimate = dfd.calibrate(model).estimate["effect"]
+        np.testing.assert_allclose(expit(estimate), y.reshape(-1, 4, 2).mean((0, 2)), rtol=1e-4)
+        draws = fit(model, engine=engine, num_chains=2, adaptation=100, posterior=100)["effect"]
+        np.testing.assert_allclose(draws.mean((0, 1)), estimate, atol=0.1)
+
+
 def test_a_regression_is_corrected_on_its_coefficients():
     rng = np.random.default_rng(0)
     x = rng.normal(size=3000)

@@ -14,7 +14,7 @@ import liesel.model as lsl
 import numpy as np
 import pytest
 import tensorflow_probability.substrates.jax.distributions as tfd
-from helpers import coin_flips, coin_model, fit, normal, run
+from helpers import coin_flips, coin_model, fit, ising_rows, normal, run
 from workloads import build
 
 import liesel_dfd as dfd
@@ -113,6 +113,24 @@ def test_too_many_draws_are_refused_at_once():
     dfd.attach_nuts(model)
     with pytest.raises(ValueError, match=r"would need about [\d,]+ GB"):
         run(model, posterior=10**10)
+
+
+@pytest.mark.slow
+def test_a_request_for_coarse_matrix_products_does_not_reach_the_posterior():
+    rng = np.random.default_rng(0)
+    y = ising_rows(rng, np.zeros(16), rng.normal(0, 0.1, 120), 20_000, sweeps=10)
+
+    def at(precision):
+        with jax.default_matmul_precision(precision):
+            model = build("network", y, 0.05)
+            position = {"coupling": np.linspace(-0.1, 0.1, 120, dtype=np.float32)}
+            program = jax.jit(lambda p: model.update_state(p)["_model_log_lik"].value)
+            draws = fit(model, num_chains=2, adaptation=60, posterior=20)["coupling"]
+            return program.lower(position).as_text(), draws
+
+    (code, coarse), (_, exact) = at("bfloat16"), at("highest")
+    assert code.count("dot_general") == code.count("precision = [HIGHEST") > 0
+    assert np.all(np.abs(coarse.mean((0, 1)) - exact.mean((0, 1))) < exact.std((0, 1)))
 
 
 def launch(*arguments, devices):

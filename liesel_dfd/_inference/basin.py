@@ -7,7 +7,7 @@ import networkx as nx
 import numpy as np
 from scipy import linalg
 
-from .._graph import fixed_sources, is_sampled
+from .._graph import fixed_sources, is_sampled, key_of
 from .._nodes import LossNode
 from .._observations import site_name
 from .._program import digest
@@ -70,9 +70,9 @@ def _refusal(
         where = leading([f"row {row}" for row in range(len(by_row))], by_row[:, 0])
     other = "LogisticRatio" if isinstance(node.energy.space, Counts) else "Pseudolikelihood"
     return IllPosedError(
-        f"The loss of {node.title} {fault}. Responsible: {where}. Parameters: "
+        f"The DFD of {key_of(node)!r} {fault}. Responsible: {where}. Parameters: "
         f"{moved_most(surface.cut, start, fit.x)}. Use dfd.{other} in place of dfd.DFD; it takes "
-        "the same arguments and always has a posterior. (check=False skips this test.)"
+        "the same arguments and always has a posterior."
     )
 
 
@@ -88,7 +88,7 @@ def sharing_parameters(nodes: Sequence[LossNode]) -> list[list[LossNode]]:
 
 def checked_minima(nodes: Sequence[LossNode]) -> dict[str, np.ndarray]:
     """Check the DFD nodes that calibration has not, once for given data and fixed inputs."""
-    minima = {}
+    minima: dict[str, np.ndarray] = {}
     waiting = [node for node in nodes if not node.loss.bounded and node.correction is None]
     for group in sharing_parameters(waiting):
         cut = find_cut(group, is_sampled)

@@ -75,7 +75,12 @@ def _refit(surface: Surface, fit: Minimum, resamples: int, seed: int) -> np.ndar
         counts = rng.multinomial(rows, table.counts / rows, batch).astype(float)
         refits = _Refits(program, counts @ table.incidence)
         x = descend(
-            refits, start, box, fit.curvature, tolerance=1e-12 * size, floor=-100 * batch * size
+            refits.value_and_slope,
+            start,
+            box,
+            fit.curvature,
+            tolerance=1e-12 * size,
+            floor=-100 * batch * size,
         )
         slopes = refits.each(x)[1]
         gains = np.sum((np.where(box.free(x, slopes), slopes, 0) @ basis) ** 2, axis=1)

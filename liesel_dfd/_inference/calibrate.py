@@ -19,7 +19,7 @@ from .cut import Cut, sampled_cut
 from .fit import ConvergenceError, box_of, exact_fit, moved_most, smoothed_fit
 from .optimise import whitening
 from .stretch import Axes, axes_of, stretched
-from .surface import Sum, Surface, Weights
+from .surface import MAX_HESSIAN_SIZE, MAX_HESSIAN_WORK, Sum, Surface, Weights
 from .variance import sandwich
 
 logger = logging.getLogger(__name__)
@@ -145,8 +145,8 @@ def _calibrate_node(
     require_memory(8.0 * size * (12 * size + 3 * surface.table.rows), job, remedy)
     if not Sum([surface], []).affordable:
         raise ValueError(
-            f"{job} would take hours: parameters x neighbours is {surface.work:.1e}, past the "
-            f"limit. {remedy}"
+            f"{job} would take hours. The limits are {MAX_HESSIAN_SIZE:,} parameters, and "
+            f"{MAX_HESSIAN_WORK:.0e} for parameters x neighbours, here {surface.work:.1e}. {remedy}"
         )
 
     start = smoothed_fit([surface], refine=node.loss.bounded)

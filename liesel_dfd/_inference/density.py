@@ -1,5 +1,6 @@
 """A model's log-density as an objective for the optimiser, in the model's own precision."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,15 +8,16 @@ from typing import Any
 import jax
 import liesel.model as lsl
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .._nodes import loss_nodes
 from .._program import Program, compiled, float_type, stage
 from .optimise import Box, Minimum, minimise
-from .surface import MAX_HESSIAN_WORK
+from .surface import MAX_HESSIAN_SIZE, MAX_HESSIAN_WORK
 from .unconstrained import Unconstrained
 
 _LITTLE_WORK = 2e5
+_MANY_PARAMETERS = 1000
 
 
 def numbers_read(model: lsl.Model) -> float:
@@ -23,7 +25,7 @@ def numbers_read(model: lsl.Model) -> float:
     count = sum(np.size(v.value) for v in model.vars.values() if v.has_dist and not v.observed)
     losses = loss_nodes(model)
     for node in losses:
-        count += np.prod(node.total(node.observations, node.input_values()).table.shape)
+        count += math.prod(node.total(node.observations, node.input_values()).table.shape)
     observed = [v for v in model.observed.values() if v.has_dist and v.dist_node not in losses]
     return float(count + sum(np.size(var.value) for var in observed))
 
@@ -93,8 +95,10 @@ class Density:
         (ahead, up), (behind, down) = self.value_and_slope(x + step), self.value_and_slope(x - step)
         return (up - down) / 2 if np.isfinite(ahead + behind) else np.full(self.size, np.nan)
 
-    def curvature(self, x: np.ndarray) -> np.ndarray:
-        if self._work > MAX_HESSIAN_WORK or self.size > 10**4:
+    def curvature(self, x: np.ndarray, final: bool = False) -> np.ndarray:
+        """The Hessian; or a guess at its diagonal, for a search among many parameters."""
+        most = MAX_HESSIAN_SIZE if final else _MANY_PARAMETERS
+        if self._work > MAX_HESSIAN_WORK or self.size > most:
             signs = np.random.default_rng(0).choice([-1.0, 1.0], (8, self.size))
             products = np.array([self._difference(x, 1e-3 * sign) / 1e-3 for sign in signs])
             return np.sqrt(np.mean(np.nan_to_num(products) ** 2, axis=0)) + 1e-6

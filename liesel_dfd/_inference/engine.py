@@ -12,7 +12,7 @@ from liesel.goose.chain import EpochChainManager, ListChain
 from liesel.goose.epoch import EpochManager
 from liesel.goose.kernel import DefaultTuningInfo
 from liesel.option import Option
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .._program import compiled, stage
 from .nuts import NUTSKernel
@@ -111,7 +111,7 @@ class Engine(gs.Engine):
         self._planned = sum(config.duration for config in epochs[1:])
         self._bar: Any = None
         self._warm = False
-        self._records = [
+        self._records: list[EpochChainManager] = [
             EpochChainManager(apply_thinning=thin) for thin in (True, False, False, True)
         ]
         self._tuning: ListChain = ListChain()

@@ -110,7 +110,8 @@ class _Builder(gs.EngineBuilder):
     def build(self) -> Engine:
         rng = np.random.default_rng(list(digest(self.engine_seed)))
         positions = self._starting_positions(rng)
-        for i, part in enumerate([*self.kernels, *self.quantity_generators]):
+        parts: list[Any] = [*self.kernels, *self.quantity_generators]
+        for i, part in enumerate(parts):
             if not part.has_model():
                 part.set_model(self._interface)
             part.identifier = part.identifier or f"kernel_{i:02d}"
@@ -128,6 +129,8 @@ class _Builder(gs.EngineBuilder):
             # A recorded log-probability must be the true one, without an offset.
             centre = None if {node.name, *self._graph.model_nodes} & {*recorded} else first
             rows |= self._fit_to_devices(node, shared, centre, split)
+        # A loss that was reduced to its distinct terms has no rows left to split.
+        mesh = mesh if rows else mesh_for("chains", self._chains)
         job = Job(
             self._interface,
             shared,

@@ -196,5 +196,5 @@ def _advance(
     )
 
 
-def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), if_true, if_false)

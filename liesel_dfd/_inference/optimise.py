@@ -58,6 +58,10 @@ class Box:
     lower: np.ndarray
     upper: np.ndarray
 
+    @property
+    def bounded(self) -> np.ndarray:
+        return np.isfinite(self.lower) | np.isfinite(self.upper)
+
     def free(self, x: np.ndarray, slope: np.ndarray) -> np.ndarray:
         """Which entries are not pressed against a bound."""
         return ~(((x <= self.lower) & (slope > 0)) | ((x >= self.upper) & (slope < 0)))
@@ -66,6 +70,10 @@ class Box:
 def whitening(matrix: np.ndarray) -> np.ndarray:
     """Columns W with W' |matrix| W = I, that span the directions in which it is not flat."""
     scale, unit = equilibrate(matrix)
+    # Where nothing is near flat, Cholesky does it in a tenth of the time.
+    root, failed = linalg.lapack.dpotrf(unit)
+    if not failed and linalg.lapack.dpocon(root, np.linalg.norm(unit, 1))[0] > 1e-10:
+        return linalg.lapack.dtrtri(root)[0] / scale[:, None]
     values, vectors = linalg.eigh(unit, driver="evd")
     kept = np.abs(values) > 1e-12 * np.abs(values).max()
     return vectors[:, kept] / np.sqrt(np.abs(values[kept])) / scale[:, None]
@@ -99,7 +107,7 @@ def _coordinates(metric: np.ndarray, bounded: np.ndarray) -> tuple[Callable, Cal
 
 
 def descend(
-    objective: Objective,
+    value_and_slope: Callable[[np.ndarray], tuple[float, np.ndarray]],
     start: np.ndarray,
     box: Box,
     metric: np.ndarray,
@@ -110,10 +118,10 @@ def descend(
 ) -> np.ndarray:
     """One run of L-BFGS-B. It stops early once the value is below `floor`.
 
-    `start` may have a first axis of separate problems, whose values the objective adds up.
+    `start` may have a first axis of separate problems, whose values are added up.
     """
-    step, pull_back, scale = _coordinates(metric, np.isfinite(box.lower) | np.isfinite(box.upper))
-    first = objective.value_and_slope(start)[0]
+    step, pull_back, scale = _coordinates(metric, box.bounded)
+    first = value_and_slope(start)[0]
     low, high = (box.lower - start) / scale, (box.upper - start) / scale
 
     def point(z: np.ndarray) -> np.ndarray:
@@ -121,7 +129,7 @@ def descend(
         return np.where(z <= low, box.lower, np.where(z >= high, box.upper, start + step(z)))
 
     def whitened(z: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slope = objective.value_and_slope(point(z))
+        value, slope = value_and_slope(point(z))
         ceiling = 10 * (1 + abs(first))
         if not (np.isfinite(value) and value - first < ceiling and np.isfinite(slope).all()):
             # A finite wall makes the line search step back, where infinity would end it.
@@ -158,11 +166,19 @@ def minimise(
     x = np.clip(start, box.lower, box.upper)
     metric = objective.curvature(x) if metric is None else metric
     value = objective.value_and_slope(x)[0]
-    steps = 3000 if np.isfinite([box.lower, box.upper]).any() else 500
+    steps = 3000 if box.bounded.any() else 500
     for _ in range(rounds):
         before, tolerance = value, precision * (1 + abs(value))
         if value > floor:
-            x = descend(objective, x, box, metric, tolerance=tolerance, floor=floor, steps=steps)
+            x = descend(
+                objective.value_and_slope,
+                x,
+                box,
+                metric,
+                tolerance=tolerance,
+                floor=floor,
+                steps=steps,
+            )
         value, slope = objective.value_and_slope(x)
         if not value > floor:
             return Minimum(x, value, slope, metric, False)

@@ -73,8 +73,10 @@ def _climb(density: Density, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     fit = density.mode(first, gain=0.05)
     trusted = fit.converged or np.abs(fit.x - first).max() < _TRUSTED_DISTANCE
     if trusted and _is_finite(density, fit.x) and fit.value > density.floor(first):
-        return fit.x, fit.curvature
-    return first, density.curvature(first)
+        return fit.x, fit.curvature if fit.curvature.ndim == 2 else density.curvature(
+            fit.x, final=True
+        )
+    return first, density.curvature(first, final=True)
 
 
 def _tuned(density: Density, x: np.ndarray, curvature: np.ndarray) -> Tuning:

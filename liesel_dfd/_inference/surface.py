@@ -1,6 +1,7 @@
 """A node's loss as a function of one flat vector, in float64, with its derivatives."""
 
 import copy
+import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,17 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .._losses import LogisticLoss, Loss, softplus
 from .._nodes import LossNode
 from .._program import Program, compiled, stage
-from .._spaces import Moves
+from .._spaces import AnyArray, Moves
 from .._table import Table
 from .cut import Cut
 
 # Parameters x log-ratios beyond which a Hessian takes many minutes.
 MAX_HESSIAN_WORK = 2e10
+MAX_HESSIAN_SIZE = 10_000
 _LITTLE_WORK = 2e5
 
 
@@ -40,25 +42,25 @@ class Point(NamedTuple):
     """The surface at one position."""
 
     value: float
-    slope: np.ndarray
-    ratios: np.ndarray
-    valid: np.ndarray
-    terms: np.ndarray
+    slope: AnyArray
+    ratios: AnyArray
+    valid: AnyArray
+    terms: AnyArray
     """The weighted loss, by block and unit."""
-    own_moments: tuple[np.ndarray, np.ndarray]
-    convex_moments: tuple[np.ndarray, np.ndarray]
+    own_moments: tuple[AnyArray, AnyArray]
+    convex_moments: tuple[AnyArray, AnyArray]
 
 
 class Sweep(NamedTuple):
     """Derivatives along some directions."""
 
-    curvature: np.ndarray
+    curvature: AnyArray
     """The Hessian times each direction, shape (directions, parameters)."""
-    scores: np.ndarray
+    scores: AnyArray
     """The slope of each unit's weighted loss, shape (directions, units)."""
-    squares: np.ndarray
+    squares: AnyArray
     """The squared slopes of each log-ratio, summed over the directions."""
-    term_squares: np.ndarray
+    term_squares: AnyArray
     """The same for the weighted loss of each block and unit."""
 
 
@@ -109,14 +111,24 @@ class Surface:
 
     def __init__(self, node: LossNode, cut: Cut) -> None:
         self.node, self.cut, self.size = node, cut, len(cut.start)
-        seen = node.observations
-        with jax.enable_x64():
-            inputs = jax.eval_shape(self.inputs, cut.start)
-            self.table: Table = node.total(seen, inputs, corrected=False).table
-            self.shape = self.table.shape
+        try:
+            self._trace()
+        except TypeError:
+            # A NumPy index keeps the type of an earlier float32 trace while JAX caches that trace.
+            jax.clear_caches()
+            gc.collect()
+            self._trace()
         self.weight = self.table.weight
         self.work = float(np.prod(self.shape)) * self.size
         self._block = int(np.clip(2**21 // max(self.shape[2], self.size), 1, min(64, self.size)))
+
+    def _trace(self) -> None:
+        node, start = self.node, self.cut.start
+        with jax.enable_x64():
+            inputs = jax.eval_shape(lambda x: self.inputs(x), start)
+            self.table: Table = node.total(node.observations, inputs, corrected=False).table
+            self.shape = self.table.shape
+            self._log_ratios = stage(lambda x: self.table.ratios(self.inputs(x)), start)
 
     def reweighted(self, weight: np.ndarray) -> "Surface":
         """The same surface, with its units observed this often."""
@@ -132,11 +144,6 @@ class Surface:
     def _full(self, weights: Weights) -> Weights:
         shapes = [self.shape[2:]] * 2 + [self.shape] * 2
         return Weights(*(np.full(s, w, float) for s, w in zip(shapes, weights, strict=True)))
-
-    @cached_property
-    def _log_ratios(self) -> Program:
-        with jax.core.eval_context():
-            return stage(lambda x: self.table.ratios(self.inputs(x)), self.cut.start)
 
     def _derivatives(self, *arguments: Any) -> tuple[Point, Sweep]:
         return _derivatives(self.table.loss, self._log_ratios, *arguments)
@@ -222,7 +229,8 @@ class Sum:
     def affordable(self) -> bool:
         """Whether a whole Hessian is within reach."""
         return (
-            sum(s.work for s in self.surfaces) <= MAX_HESSIAN_WORK and self.surfaces[0].size < 1e4
+            sum(s.work for s in self.surfaces) <= MAX_HESSIAN_WORK
+            and self.surfaces[0].size <= MAX_HESSIAN_SIZE
         )
 
     @cached_property

@@ -62,7 +62,7 @@ class Unconstrained:
         """The parameters, and the map's log-determinant up to a constant."""
         hinges, evidence = self.tuning
         position = {k: v.astype(self.dtypes[k]) for k, v in unflatten(vector, self.shapes).items()}
-        log_det = 0.0
+        log_det: Any = 0.0
         for name, bijector in self.bijectors.items():
             free = position[name]
             log_det += bijector.forward_log_det_jacobian(free, free.ndim).sum()

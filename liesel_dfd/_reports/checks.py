@@ -32,8 +32,10 @@ class PredictiveCheck:
         For each entry: the ``observed`` value; the replicates' ``mean`` and interval (``lower``,
         ``upper``); and ``tail_probability``, the share of replicates above the observed value,
         with ties counted as half. These do not allow for the number of entries.
-    observed, replicated
-        By statistic, arrays of shape (entries,) and (draws, entries).
+    observed
+        By statistic, arrays of shape (entries,).
+    replicated
+        By statistic, arrays of shape (draws, entries).
     histograms
         The names of the statistics that are frequencies.
     level

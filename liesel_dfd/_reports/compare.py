@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import liesel.model as lsl
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .._inference.basin import require_basin
 from .._inference.cut import sampled_cut

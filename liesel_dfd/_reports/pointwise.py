@@ -27,7 +27,7 @@ def pointwise_loss(
 
     Returns
     -------
-    Shape (*leading axes, rows).
+    Shape ``(*leading axes, rows)``.
 
     Examples
     --------

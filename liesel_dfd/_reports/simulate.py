@@ -53,7 +53,7 @@ def simulate(
 
     Returns
     -------
-    Codes of shape (draws, rows, *sites).
+    Codes of shape ``(draws, rows, *sites)``.
 
     Raises
     ------

@@ -101,7 +101,7 @@ def ising_100_by_100000():
 @case
 def plain_gradient_500_by_5000():
     def log_q(y, field, coupling):
-        return field @ y + coupling * (y[1:] @ y[:-1])
+        return jax.numpy.tanh(field @ y) + coupling * (y[1:] @ y[:-1])
 
     inputs = {"field": normal("field", 500), "coupling": normal("coupling")}
     node = dfd.DFD(log_q, space=dfd.Binary(), temperature=1.0, **inputs)

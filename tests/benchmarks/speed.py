@@ -4,7 +4,7 @@
 
 The clock runs from data in memory to draws, compilation included. A run fails if its posterior
 disagrees with the rival's. The rival is `../shared/bench/baseline.py`, at the settings in RIVAL;
-`--search` times all its settings instead.
+`--search` times all its settings instead. `large_network` is for GPUs.
 """
 
 import argparse
@@ -27,6 +27,7 @@ RIVAL = {
     "lattice": ("parallel", False),
     "genes": ("parallel", False),
     "network": ("sequential", False),
+    "large_network": ("vectorized", False),
 }
 OURS = {
     "family": {},
@@ -88,7 +89,11 @@ def one_fit(workload, side, seed, chains, dense):
 
     if side not in OURS and chains == "parallel":
         numpyro.set_host_device_count(4)
-    work = baseline.WORKLOADS[workload](np.random.default_rng(seed))
+    rng = np.random.default_rng(seed)
+    if workload == "large_network":
+        workload, work = "network", baseline.network(rng, sites=60, rows=50_000)
+    else:
+        work = baseline.WORKLOADS[workload](rng)
     if side in OURS:
         draws, seconds = fit_ours(workload, work, seed, **OURS[side])
     else:
@@ -141,7 +146,7 @@ def compare(workloads, sides, seeds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(RIVAL))
+    parser.add_argument("workloads", nargs="*", default=list(RIVAL)[:5])
     parser.add_argument("--sides", nargs="+", default=["tuned", "generic", *OURS])
     parser.add_argument("--seeds", nargs="+", type=int, default=[42, 43, 44])
     parser.add_argument("--search", action="store_true")
