@@ -3,7 +3,6 @@
 import io
 
 import jax
-import jax.numpy as jnp
 import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np

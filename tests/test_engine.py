@@ -108,6 +108,14 @@ def test_the_builder_takes_a_state_for_each_chain_and_further_epochs():
     assert cool / hot == pytest.approx(2, rel=0.12)
 
 
+def test_a_write_that_would_be_lost_is_refused():
+    x, counter = normal("x"), lsl.Var.new_value(0.0, name="counter")
+    factory = gs.GibbsKernel.with_transition_fn(lambda key, state: {"x": 1.0, "counter": 1.0})
+    x.inference = gs.MCMCSpec(factory)
+    with pytest.raises(ValueError, match=r"counter_value.*would be lost"):
+        run(lsl.Model([x, counter]))
+
+
 def test_too_many_draws_are_refused_at_once():
     model = lsl.Model([normal("x", 50)])
     dfd.attach_nuts(model)

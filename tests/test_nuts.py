@@ -10,7 +10,6 @@ import pytest
 import tensorflow_probability.substrates.jax.bijectors as tfb
 import tensorflow_probability.substrates.jax.distributions as tfd
 from helpers import coin_model, fit, model_of, normal, run, worst_rhat
-from workloads import build
 
 import liesel_dfd as dfd
 

@@ -20,9 +20,9 @@ class ExponentialFamily(Family):
 
     .. math:: \log q(y) = \theta \cdot T(y) + b(y)
 
-    The input ``natural`` is θ, of shape (k,) or (rows, k): the canonical scale
-    of an exponential family. Name the space on the node. The changes in T between neighbours are computed
-    once, in float64, and equal changes are evaluated once.
+    The input ``natural`` is θ, of shape (k,) or (rows, k): the canonical scale. Name the
+    space on the node. The changes in T between neighbours are computed once, in float64, and
+    equal changes are evaluated once.
 
     Parameters
     ----------

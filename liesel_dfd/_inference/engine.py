@@ -30,6 +30,8 @@ class Job:
     recorded: Sequence[str]
     store_kernel_states: bool
     minimize_infos: bool
+    fixed: Sequence[str]
+    """The plain values that no chain carries."""
 
     def model_state(self, position: dict[str, Any]) -> Any:
         return self.interface.update_state(position, self.shared)
@@ -47,6 +49,7 @@ class Job:
         model_state, infos, new_states = self.model_state(position), {}, []
         for i, kernel in enumerate(self.kernels):
             outcome = kernel.transition(keys[i], kernel_states[i], model_state, epoch)
+            self._require_unchanged(kernel, model_state, outcome.model_state)
             model_state = outcome.model_state
             infos[kernel.identifier] = (
                 outcome.info.minimize() if self.minimize_infos else outcome.info
@@ -60,6 +63,16 @@ class Job:
             self.quantities(keys, model_state, _later(epoch, 1)),
         )
         return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state), record
+
+    def _require_unchanged(self, kernel: Any, before: Any, after: Any) -> None:
+        # Goose's other kernels write their own keys only, but pass all values through a branch.
+        if isinstance(kernel, gs.GibbsKernel):
+            written = [name for name in self.fixed if after[name].value is not before[name].value]
+            if written:
+                raise ValueError(
+                    f"{kernel!r} writes {written}, which would be lost after each draw. Add them "
+                    "to the kernel's position keys."
+                )
 
     def chunk(self, state: Any, keys: jax.Array, epoch: Any, count: jax.Array) -> tuple[Any, Any]:
         """`count` draws. As that is a run-time value, epochs of any length share one program."""

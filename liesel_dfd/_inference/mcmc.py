@@ -10,7 +10,7 @@ import liesel.model as lsl
 import numpy as np
 from jax.sharding import Mesh
 
-from .._graph import is_sampled
+from .._graph import is_sampled, key_of
 from .._limits import require_memory
 from .._nodes import LossNode, loss_nodes
 from .._program import compiled, digest
@@ -81,9 +81,11 @@ class _Builder(gs.EngineBuilder):
         self._shared, self._own = model_state, {}
         if multiple_chains:
             self._shared = jax.tree.map(lambda leaf: leaf[0], model_state)
-            values = [n.name for n in self._graph.nodes.values() if isinstance(n, lsl.Value)]
-            stacked = {name: np.asarray(model_state[name].value) for name in values}
+            stacked = {name: np.asarray(model_state[name].value) for name in self._value_names()}
             self._own = {k: v for k, v in stacked.items() if v.ndim and (v != v[0]).any()}
+
+    def _value_names(self) -> list[str]:
+        return [name for name, node in self._graph.nodes.items() if isinstance(node, lsl.Value)]
 
     @property
     def model_state(self) -> Any:
@@ -131,6 +133,7 @@ class _Builder(gs.EngineBuilder):
             rows |= self._fit_to_devices(node, shared, centre, split)
         # A loss that was reduced to its distinct terms has no rows left to split.
         mesh = mesh if rows else mesh_for("chains", self._chains)
+        nodes = self._graph.nodes
         job = Job(
             self._interface,
             shared,
@@ -139,6 +142,7 @@ class _Builder(gs.EngineBuilder):
             recorded,
             self.store_kernel_states,
             self.minimize_transition_infos,
+            [name for name in self._value_names() if {name, key_of(nodes[name])}.isdisjoint(first)],
         )
         runner = Threads if mesh is None else partial(Devices, mesh=mesh, rows=rows)
         return Engine(job, positions, self.epochs, rng, runner, self.show_progress)
