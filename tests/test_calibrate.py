@@ -116,6 +116,49 @@ def test_numpy_indices_in_closures_work_in_both_precisions():
         np.testing.assert_allclose(draws.mean((0, 1)), estimate, atol=0.1)
 
 
+def test_many_small_groups_keep_their_variance_component():
+    """With one binary site the pseudolikelihood at temperature 1 is the exact likelihood."""
+    rng, group = np.random.default_rng(0), np.arange(300) % 100
+    y = rng.binomial(1, expit(rng.normal(-0.5, 1.5, 100)[group]))[:, None]
+
+    def spread(temperature):
+        sd = lsl.Var.new_param(1.0, lsl.Dist(tfd.HalfNormal, 2.0), name="sd")
+        effect = lsl.Var.new_param(
+            np.zeros(100), lsl.Dist(tfd.Normal, normal("mean"), sd), name="u"
+        )
+        field = lsl.Var.new_calc(lambda u: u[group, None], effect)
+        model = model_of(y, dfd.Pseudolikelihood(dfd.Ising(), temperature=temperature, field=field))
+        if temperature is None:
+            dfd.calibrate(model)
+        return fit(model, num_chains=2, adaptation=200, posterior=300)["sd"]
+
+    exact = spread(1.0)
+    assert spread(None).mean() == pytest.approx(exact.mean(), abs=0.5 * float(exact.std()))
+
+
+@pytest.mark.parametrize("attached_first", [False, True])
+def test_a_bound_that_is_itself_sampled_does_not_confine_the_estimate(attached_first):
+    top = lsl.Var.new_param(1.0, lsl.Dist(tfd.LogNormal, 1.0, 1.0), name="top")
+    odds = lsl.Var.new_param(0.5, lsl.Dist(tfd.Uniform, 0.0, top), name="odds")
+    y, field = np.repeat([[1], [0]], [300, 100], axis=0), lsl.Var.new_calc(jax.numpy.log, odds)
+    model = model_of(y, dfd.Pseudolikelihood(dfd.Ising(), temperature=1.0, field=field))
+    if attached_first:
+        dfd.attach_nuts(model)
+    assert dfd.calibrate(model).estimate["odds"] == pytest.approx(3, rel=1e-3)
+
+
+def test_a_whole_starting_value_under_a_continuous_prior_is_refused():
+    field = lsl.Var.new_param(0, lsl.Dist(tfd.Normal, 0.0, 1.0), name="field")
+    with pytest.raises(ValueError, match="Start it at a float"):
+        dfd.calibrate(model_of(coin_flips(), dfd.DFD(dfd.Ising(), field=field)))
+
+
+def test_an_effect_for_each_count_is_refused():
+    node = dfd.LogisticRatio(dfd.CMP(), log_rate=normal("effect", 40), dispersion=1.0)
+    with pytest.raises(ValueError, match="40 free effects for the 40 observations"):
+        dfd.calibrate(model_of(np.random.default_rng(0).poisson(3, 40), node))
+
+
 def test_a_regression_is_corrected_on_its_coefficients():
     rng = np.random.default_rng(0)
     x = rng.normal(size=3000)

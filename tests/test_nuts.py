@@ -60,6 +60,8 @@ def test_constrained_parameters_keep_their_names_and_distributions():
         parameter("share", 0.5, tfd.Beta, 2.0, 6.0),
         parameter("simplex", np.full(3, 1 / 3), tfd.Dirichlet, np.array([1.0, 2.0, 5.0])),
         parameter("below", 0.5, tfd.Uniform, 0.0, top),
+        parameter("right", 1.0, tfd.TruncatedNormal, 0.0, 1.0, 0.0, np.inf),
+        parameter("left", -1.0, tfd.TruncatedNormal, 0.0, 1.0, -np.inf, 0.0),
         logged,
     ]
     draws = fit(lsl.Model(variables))
@@ -70,9 +72,19 @@ def test_constrained_parameters_keep_their_names_and_distributions():
         "below": 1,
         "logged": 2,
     }
+    means |= {"right": np.sqrt(2 / np.pi), "left": -np.sqrt(2 / np.pi)}
     for name, mean in means.items():
         np.testing.assert_allclose(draws[name].mean((0, 1)), mean, rtol=0.08)
     assert np.all(draws["below"] < draws["top"])
+
+
+def test_a_simplex_can_feed_a_loss():
+    shares = parameter("shares", np.full(3, 1 / 3), tfd.Dirichlet, np.ones(3))
+    node = dfd.DFD(
+        lambda y, p: jax.numpy.log(p[y]), space=dfd.Categorical(3), temperature=0.1, p=shares
+    )
+    draws = fit(model_of(np.repeat([0, 1, 2], [200, 300, 500]), node))["shares"]
+    np.testing.assert_allclose(draws.mean((0, 1)), [0.2, 0.3, 0.5], atol=0.01)
 
 
 def test_a_centred_funnel_is_explored_to_its_neck():

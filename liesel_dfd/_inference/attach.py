@@ -16,7 +16,7 @@ from .._graph import upstream
 from .._nodes import LossNode, loss_nodes
 from .._program import is_traced
 from .basin import checked_minima
-from .constraints import has_moving_support, is_discrete, own_scale
+from .constraints import has_moving_support, is_box, is_discrete, own_scale
 from .density import numbers_read
 from .hierarchy import levels_of
 from .nuts import NUTSKernel
@@ -167,6 +167,8 @@ def attach_nuts(
                 "discrete. Start a continuous parameter at a float, such as 0.0; give a discrete "
                 "one a kernel first, with dfd.attach_gibbs."
             )
+    # The basin check needs such a variable's unconstrained version in the graph.
+    variables = [var if is_box(var) else var.transform() for var in variables]
     block = Block(variables, check, kernel_kwargs)
     if model is not None:
         block.estimates(model)

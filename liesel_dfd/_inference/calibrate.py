@@ -72,6 +72,8 @@ class Calibration:
         if self.method == "scalar":
             listed = ", ".join(f"{value:.4g} for {k}" for k, value in self.temperatures.items())
             heading += f"\nTemperature: {listed}"
+        if any(np.isinf(error).any() for error in self.std_error.values()):
+            heading += "\nAn infinite error marks an entry that the data tell only in combination."
         return f"{heading}\n{self.table().to_string(max_rows=60, float_format='{:.4g}'.format)}"
 
 

@@ -10,14 +10,28 @@ import tensorflow_probability.substrates.jax.bijectors as tfb
 from jax.extend.core import Literal
 
 from .._graph import distribution_at, is_sampled, upstream
+from .._program import is_traced
 
 
 def _default_bijector(distribution: Any) -> Any:
     """The bijector onto the support; None for a discrete distribution."""
     try:
-        return distribution.experimental_default_event_space_bijector()
+        bijector = distribution.experimental_default_event_space_bijector()
     except (AttributeError, NotImplementedError):
         return tfb.Identity()
+    if isinstance(bijector, tfb.Sigmoid) and bijector.low is not None:
+        return _between(bijector.low, bijector.high) or bijector
+    return bijector
+
+
+def _between(low: Any, high: Any) -> Any:
+    """A bijector onto a range with an infinite end, where TFP's own gives NaN; else None."""
+    open_below, open_above = (not is_traced(end) and np.isinf(end).all() for end in (low, high))
+    if open_below and open_above:
+        return tfb.Identity()
+    if open_below:
+        return tfb.Chain([tfb.Shift(high), tfb.Scale(-np.ones((), high.dtype)), tfb.Softplus()])
+    return tfb.Softplus(low=low) if open_above else None
 
 
 def is_discrete(var: lsl.Var) -> bool:
@@ -38,6 +52,23 @@ def bijector_of(var: lsl.Var) -> Any:
         return None
     bijector = _default_bijector(var.dist_node.init_dist())
     return None if isinstance(bijector, tfb.Identity) else bijector
+
+
+def is_box(var: lsl.Var) -> bool:
+    """Whether the support is a range for each entry, unlike a simplex."""
+    bijector, shape = bijector_of(var), np.shape(var.value)
+    return bijector is None or tuple(bijector.inverse_event_shape(shape)) == shape
+
+
+def require_float_start(var: lsl.Var) -> None:
+    """Refuse a whole number under a continuous prior, which would pass for a discrete value."""
+    dtype, prior = jnp.result_type(var.value), var.dist_node
+    whole = not jnp.issubdtype(dtype, jnp.floating)
+    if whole and prior is not None and _default_bijector(prior.init_dist()) is not None:
+        raise ValueError(
+            f"{var.name!r} has a continuous prior but a starting value of type {dtype}. Start it "
+            "at a float, such as 2.0."
+        )
 
 
 def has_moving_support(var: lsl.Var) -> bool:

@@ -16,7 +16,7 @@ from .._correction import unflatten
 from .._graph import evaluate, is_sampled, key_of, upstream
 from .._labels import entry_labels, variable_labels
 from .._nodes import LossNode
-from .constraints import bijector_of
+from .constraints import bijector_of, has_moving_support, is_box, require_float_start
 
 # Far enough out that every bijector has reached the end of its range.
 _FAR = 1e30
@@ -55,6 +55,8 @@ def find_cut(nodes: Sequence[LossNode], is_free: Callable[[lsl.Var], bool]) -> C
     inputs = [node for loss in nodes for node in loss.energy_inputs.values()]
     variables = {node.var.name: node.var for node in upstream(inputs) if node.var}
     sources = {name: var for name, var in variables.items() if is_free(var)}
+    for var in sources.values():
+        require_float_start(var)
     for name, var in variables.items():
         latent = var.bijected_var if var.has_bijected_var else None
         if latent and latent.name in sources and np.shape(latent.value) == np.shape(var.value):
@@ -122,17 +124,28 @@ def _range(var: lsl.Var | None, value: Any) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and highest values of a parameter, where its support is a box."""
     shape = np.shape(value)
     far = [np.full(shape, end, value.dtype) for end in (-_FAR, _FAR)]
-    if var is not None and var.weak:
+    if var is not None and _range_moves(var):
+        ends = far
+    elif var is not None and var.weak:
         own, latent = {var.name: var.value_node}, var.bijected_var.name
         ends = [evaluate(own, {latent: end})[var.name] for end in far]
     elif var is not None and (bijector := bijector_of(var)) is not None:
-        if tuple(bijector.inverse_event_shape(shape)) != shape:
+        if not is_box(var):
             raise ValueError(
                 f"The support of {var.name!r} is not a range for each entry. Call "
-                f"{var.name}.transform() before you build the model."
+                f"model.vars[{var.name!r}].transform() first."
             )
         ends = [bijector.forward(end) for end in far]
     else:
         ends = far
     low, high = np.sort(np.asarray(ends, float), axis=0)
     return np.where(np.abs(low) < 1e20, low, -np.inf), np.where(np.abs(high) < 1e20, high, np.inf)
+
+
+def _range_moves(var: lsl.Var) -> bool:
+    """Whether another sampled variable sets the ends, so that today's are no bound."""
+    if var.strong:
+        return has_moving_support(var)
+    parents = {node.var for node in upstream([var.value_node]) if node.var} - {var.bijected_var}
+    moved = {p.name: p.value * 1.25 + 0.25 for p in parents if is_sampled(p)}
+    return bool(moved) and not np.allclose(evaluate({"": var.value_node}, moved)[""], var.value)

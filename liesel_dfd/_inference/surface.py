@@ -61,7 +61,7 @@ class Sweep(NamedTuple):
     squares: AnyArray
     """The squared slopes of each log-ratio, summed over the directions."""
     term_squares: AnyArray
-    """The same for the weighted loss of each block and unit."""
+    """For each direction, the squared slopes of the observed terms, summed."""
 
 
 @partial(jax.jit, static_argnums=0)
@@ -95,11 +95,11 @@ def _derivatives(
             sweep.curvature.at[i].set(curvature),
             sweep.scores.at[i].set(scores.sum(0)),
             sweep.squares + change**2,
-            sweep.term_squares + scores**2,
+            sweep.term_squares.at[i].set(jnp.sum(scores**2 / jnp.maximum(weights.own, 1))),
         )
 
     scores = jnp.zeros((len(directions), ratios.shape[2]))
-    empty = Sweep(jnp.zeros_like(directions), scores, 0 * ratios, jnp.zeros_like(terms))
+    empty = Sweep(jnp.zeros_like(directions), scores, 0 * ratios, jnp.zeros(len(directions)))
     valid = jnp.broadcast_to(moves.valid, ratios.shape)
     moments = own.score_moments(ratios, moves), convex.score_moments(ratios, moves)
     point = Point(value, gradient, ratios, valid, terms, *moments)
@@ -191,8 +191,8 @@ class Surface:
         starts = range(0, len(directions), self._block)
         for start in tqdm(starts, "Curvature", delay=3, leave=False):
             block = directions[start : start + self._block]
-            curvature, scores, *squares = map(np.asarray, self._call(x, weights, block)[1])
-            yield Sweep(curvature[: len(block)], scores[: len(block)], *squares)
+            curvature, scores, squares, terms = map(np.asarray, self._call(x, weights, block)[1])
+            yield Sweep(curvature[: len(block)], scores[: len(block)], squares, terms[: len(block)])
 
     def hessian(
         self, x: np.ndarray, weights: Weights, basis: np.ndarray | None = None

@@ -50,27 +50,41 @@ def sandwich(surface: Surface, x: np.ndarray, seed: int) -> Sandwich:
 
     curvature, scores, term_variance = _scores(surface, x, basis)
     rows, kept = int(surface.table.counts.sum()), 1 - np.minimum(leverage, _SATURATED)
-    # A conditional's terms have J = H, so how much smaller they are tells the overfit.
-    told = rows > 1 and _is_conditional(surface, point)
-    if told and leverage.mean() > _SATURATED:
-        kept, simulate = np.full_like(kept, term_variance / len(kept)), False
-    else:
-        simulate = rows < _FEW_ROWS or leverage.mean() > _SATURATED
+    simulate = rows < _FEW_ROWS or leverage.mean() > _SATURATED
+    if rows > 1 and _is_conditional(surface, point):
+        # A conditional's terms have J = H, so how much smaller they are tells the overfit.
+        kept = np.full_like(
+            kept, min(1.0, np.average(term_variance, weights=_trust(leverage, rows)))
+        )
+        simulate = rows < _FEW_ROWS and (leverage.mean() <= _SATURATED or len(kept) < rows)
+    elif rows >= _FEW_ROWS and surface.table.layout.sites == 1 and 2 * len(kept) >= rows:
+        raise ValueError(
+            f"There are {len(kept)} free effects for the {rows} observations of "
+            f"{surface.node.title}. With two observations or fewer for each, a neighbour loss is "
+            "too unlike a likelihood to be calibrated, and a variance of the effects would come "
+            "out wrong. Drop the effect for each row (a CMP dispersion models overdispersion), or "
+            "use Pseudolikelihood or an exact likelihood."
+        )
     simulated = False
     if simulate:
         with contextlib.suppress(*([SimulationError] if rows >= 2 * len(kept) + 2 else [])):
             scores, simulated = _simulated_scores(surface, x, seed) @ basis, True
-            rows, kept = len(scores), np.ones_like(kept)
+            rows, kept, leverage = len(scores), np.ones_like(kept), np.zeros_like(kept)
             scores = (scores - scores.mean(0)) / np.sqrt(rows - 1)
 
     variance = scores.T @ scores / np.sqrt(np.outer(kept, kept))
-    trust = 1 / (1 + _TARGET_ROWS * leverage + len(kept) / rows)
+    trust = _trust(leverage, rows)
     # One imagined direction with J = H keeps the ratio sound if every score is zero.
-    doubt = float(not simulated and leverage.min() > _SATURATED) * trust.mean()
+    doubt = float(leverage.min() > _SATURATED) * trust.mean()
     typical = (trust @ np.diag(variance) + doubt) / (trust.sum() + doubt)
     variance *= np.sqrt(np.outer(trust, trust))
     variance[np.diag_indices_from(variance)] += (1 - trust) * typical
     return Sandwich(basis, curvature, variance, float(typical), simulated)
+
+
+def _trust(leverage: np.ndarray, rows: int) -> np.ndarray:
+    """The weight of the observed scores in each direction."""
+    return 1 / (1 + _TARGET_ROWS * leverage + len(leverage) / rows)
 
 
 def _is_conditional(surface: Surface, point: Point) -> bool:
@@ -80,17 +94,21 @@ def _is_conditional(surface: Surface, point: Point) -> bool:
 
 def _scores(
     surface: Surface, x: np.ndarray, basis: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """H; centred scores S with S'S = J; and the trace of J without products of different terms."""
-    table, curvature, scores, squares = surface.table, [], [], 0.0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """H; centred scores S with S'S = J; and J's diagonal without products of different terms."""
+    table, curvature, scores, squares = surface.table, [], [], []
     per_unit = 1 / np.maximum(surface.weight, 1)
     for sweep in surface.sweeps(x, Weights(own=surface.weight), basis.T):
         curvature.append(sweep.curvature)
         scores.append(table.incidence @ (sweep.scores * per_unit).T)
-        squares += per_unit @ sweep.term_squares.sum(0)
+        squares.append(sweep.term_squares)
     hessian, by_row = np.concatenate(curvature) @ basis, np.hstack(scores)
     by_row -= table.counts @ by_row / table.counts.sum()
-    return (hessian + hessian.T) / 2, by_row * np.sqrt(table.counts)[:, None], squares
+    return (
+        (hessian + hessian.T) / 2,
+        by_row * np.sqrt(table.counts)[:, None],
+        np.concatenate(squares),
+    )
 
 
 def _simulated_scores(surface: Surface, x: np.ndarray, seed: int) -> np.ndarray:

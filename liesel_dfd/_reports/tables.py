@@ -1,5 +1,6 @@
 """`summary` and `edges`: labelled tables of the posterior."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,10 +15,16 @@ from .._nodes import loss_node_of
 from .estimates import Columns, by_entry, convergence, excludes_zero, inclusion, location
 from .posterior import Posterior, calculate
 
+logger = logging.getLogger(__name__)
+
+_UNSETTLED = 1.05
+
 
 def _columns(draws: np.ndarray, level: float, prior: Any, diagnose: bool) -> Columns:
     entries = by_entry(draws)
     columns = location(entries, level) | (convergence(entries) if diagnose else {})
+    if diagnose and (unsettled := np.sum(columns["rhat"] > _UNSETTLED)):
+        logger.warning(f"R-hat is above {_UNSETTLED} for {unsettled} entries. Run longer chains.")
     return columns if prior is None else columns | inclusion(entries, prior)
 
 

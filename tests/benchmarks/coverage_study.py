@@ -192,4 +192,4 @@ if __name__ == "__main__":
         design = DESIGNS[name]()
         for kind in design.losses:
             figures = study(design, kind, args.sets, args.mcmc)
-            print(name, kind.__name__, *(f"{k}={v:.3g}" for k, v in figures.items()), flush=True)
+            print(name, kind.__name__, *(f"{k}={v:.4g}" for k, v in figures.items()), flush=True)
