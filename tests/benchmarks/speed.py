@@ -87,6 +87,8 @@ def one_fit(workload, side, seed, chains, dense):
     import baseline
     import numpyro
 
+    if (workload, side) == ("genes", "generic"):
+        chains = "sequential"  # in parallel it runs out of memory
     if side not in OURS and chains == "parallel":
         numpyro.set_host_device_count(4)
     rng = np.random.default_rng(seed)
@@ -112,7 +114,7 @@ def in_fresh_process(*arguments):
     command = [sys.executable, __file__, "--one", json.dumps(arguments)]
     run = subprocess.run(command, capture_output=True, text=True)
     if run.returncode:
-        sys.exit(run.stderr)
+        sys.exit(f"{arguments} ended with status {run.returncode}.\n{run.stderr}")
     fit = json.loads(run.stdout.splitlines()[-1])
     print(*arguments, *(f"{k}={fit[k]:.3f}" for k in ("seconds", "ess", "rhat")), flush=True)
     return fit
