@@ -1,5 +1,6 @@
 """The summed loss of one node, as a program that is traced once."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from ._batched_sum import sum_in_batches
 from ._correction import Correction, Stretch
 from ._energy import Energy, Inputs, Layout
 from ._log_q import LogQ
@@ -20,6 +22,10 @@ from ._table import Table, build_table, dense_table
 
 # Below this many log-ratios, compiling well costs more than it saves on a single evaluation.
 _FEW_RATIOS = 10**5
+# A CPU takes rows in batches of about this many log-ratios, if that leaves enough rows to a batch
+# that the work on the inputs, which each batch repeats, hardly counts.
+_BATCH_RATIOS = 2**19
+_BATCH_ROWS = 1000
 # The rounding error of a log q that leaves its log-ratios fewer than two digits.
 _LARGEST_ROUNDING = 1e-2
 
@@ -76,6 +82,24 @@ class Total:
         return self.table.loss.terms(ratios, moves).sum(0), finite
 
     def _sum(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        table = self.table
+        moves, blocks, units = table.shape
+        size = _BATCH_RATIOS // (moves * blocks)
+        whole = table.terms is not None or self.stretch is not None or table.layout.per_row
+        if whole or not _BATCH_ROWS <= size <= units / 2 or jax.default_backend() != "cpu":
+            return self._sum_at_once(inputs)
+
+        def batch(inputs: Inputs, weight: jax.Array, by_row: Any) -> tuple[jax.Array, jax.Array]:
+            y, offset = by_row
+            part = replace(self, table=replace(table, y=y), weight=weight, offset=offset)
+            total, finite = part._sum_at_once(inputs)
+            return total, jnp.where(finite, 0.0, 1.0)
+
+        size = math.ceil(units / math.ceil(units / size))
+        total, faults = sum_in_batches(batch, inputs, self.weight, (table.y, self.offset), size)
+        return total, faults == 0
+
+    def _sum_at_once(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         losses, finite = self.unit_losses(inputs)
         if self.offset is not None:
             losses = losses - self.offset

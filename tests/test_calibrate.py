@@ -117,23 +117,25 @@ def test_numpy_indices_in_closures_work_in_both_precisions():
 
 
 def test_many_small_groups_keep_their_variance_component():
-    """With one binary site the pseudolikelihood at temperature 1 is the exact likelihood."""
+    """With one binary site the pseudolikelihood is the likelihood, which quadrature integrates."""
     rng, group = np.random.default_rng(0), np.arange(300) % 100
-    y = rng.binomial(1, expit(rng.normal(-0.5, 1.5, 100)[group]))[:, None]
+    y = rng.binomial(1, expit(rng.normal(-0.5, 1.5, 100)[group]))
+    ones, groups = np.unique(np.bincount(group, y), return_counts=True)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(60)
+    sds, means = np.meshgrid(np.linspace(0.01, 4, 200), np.linspace(-3, 2, 100))
+    chance = expit(means[..., None] + sds[..., None] * nodes)[..., None]
+    density = np.log(weights @ (chance**ones * (1 - chance) ** (3 - ones))) @ groups
+    density = np.exp(density - density.max() - (sds / 2) ** 2 / 2 - (means / 2.5) ** 2 / 2)
 
-    def spread(temperature):
-        sd = lsl.Var.new_param(1.0, lsl.Dist(tfd.HalfNormal, 2.0), name="sd")
-        effect = lsl.Var.new_param(
-            np.zeros(100), lsl.Dist(tfd.Normal, normal("mean"), sd), name="u"
-        )
-        field = lsl.Var.new_calc(lambda u: u[group, None], effect)
-        model = model_of(y, dfd.Pseudolikelihood(dfd.Ising(), temperature=temperature, field=field))
-        if temperature is None:
-            dfd.calibrate(model)
-        return fit(model, num_chains=2, adaptation=200, posterior=300)["sd"]
-
-    exact = spread(1.0)
-    assert spread(None).mean() == pytest.approx(exact.mean(), abs=0.5 * float(exact.std()))
+    sd = lsl.Var.new_param(1.0, lsl.Dist(tfd.HalfNormal, 2.0), name="sd")
+    effect = lsl.Var.new_param(np.zeros(100), lsl.Dist(tfd.Normal, normal("mean"), sd), name="u")
+    field = lsl.Var.new_calc(lambda u: u[group, None], effect)
+    model = model_of(y[:, None], dfd.Pseudolikelihood(dfd.Ising(), field=field))
+    dfd.calibrate(model)
+    draws = fit(model, num_chains=2, adaptation=200, posterior=600)["sd"]
+    assert draws.mean() == pytest.approx(
+        np.average(sds, weights=density), abs=0.2 * float(draws.std())
+    )
 
 
 @pytest.mark.parametrize("attached_first", [False, True])

@@ -311,3 +311,24 @@ def test_a_node_that_does_not_fit_the_data_can_be_replaced_again():
         y.dist_node = dfd.DFD(linear, space=dfd.FixedTotal(1), temperature=1.0, alpha=alpha)
     y.dist_node = dfd.DFD(linear, space=dfd.Binary(), temperature=2.0, alpha=alpha)
     assert model.log_lik == close(-2 * coin_loss(FLIPS))
+
+
+@pytest.mark.parametrize("kind", [dfd.DFD, dfd.Pseudolikelihood])
+def test_many_rows_give_the_sum_of_their_parts_to_the_second_derivative(kind):
+    """Two graphs in turn, since a derivative rule could keep the first one's edges."""
+    rng = np.random.default_rng(0)
+    y, at = rng.integers(0, 2, (11_003, 100)), rng.normal(0, 0.3, 99).astype(np.float32)
+    for gap in (1, 37):
+        family = dfd.Ising(edges=[(g, (g + gap) % 100) for g in range(99)])
+
+        def derivatives(rows, family=family):
+            node = kind(family, temperature=0.01, field=0.1, coupling=normal("coupling", 99))
+            model = model_of(rows, node)
+            both = jax.value_and_grad(
+                lambda x: model.update_state({"coupling": x})["_model_log_lik"].value
+            )
+            (value, slope), (_, curvature) = jax.jit(lambda x: jax.jvp(both, [x], [x]))(at)
+            return np.concatenate([[value], slope, curvature])
+
+        parts = derivatives(y[:5500]) + derivatives(y[5500:11_000]) + derivatives(y[11_000:])
+        np.testing.assert_allclose(derivatives(y), parts, rtol=2e-4, atol=0.02)

@@ -34,7 +34,7 @@ def require_basin(surfaces: Sequence[Surface], start: Smoothed, fit: Minimum) ->
     if not unbounded:
         return
     if not fit.converged:
-        rewards = [-s.at(fit.x, Weights(own=s.weight)).terms for s in unbounded]
+        rewards = [-s.at(fit.x, "terms", Weights(own=s.weight)) for s in unbounded]
         worst = int(np.argmax([np.nan_to_num(reward, nan=np.inf).max() for reward in rewards]))
         fault = "has no minimum on these data: it falls without end, and chains would run away"
         raise _refusal(unbounded[worst], fault, rewards[worst], start, fit)
@@ -45,7 +45,7 @@ def require_basin(surfaces: Sequence[Surface], start: Smoothed, fit: Minimum) ->
     if distance < _TOO_FAR:
         return
     for surface in unbounded:
-        squares = surface.at(fit.x, Weights()).own_moments[0]
+        squares = surface.at(fit.x, "second_moment")
         basis = whitening(surface.hessian(fit.x, Weights(gram=surface.per_move(squares))))
         share = (squares * surface.squares(fit.x, basis)).max(0)
         if share.max() > _TOO_HEAVY:

@@ -38,7 +38,7 @@ def bootstrap_temperature(surface: Surface, fit: Minimum, resamples: int, seed: 
     """sum(∇L · ∇log prior + tr ∇²L) / sum |∇L|², at the minimisers of bootstrap resamples."""
     estimates = _refit(surface, fit, resamples, seed)
     own = Weights(own=surface.weight)
-    slopes = np.array([surface.at(x, own).slope for x in estimates])
+    slopes = np.array([surface.at(x, "slope", own) for x in estimates])
     traces = sum(np.trace(surface.hessian(x, own)) for x in estimates)
     temperature = (np.sum(slopes * _prior_slopes(surface, estimates)) + traces) / np.sum(slopes**2)
     if not 0 < temperature < np.inf:

@@ -113,11 +113,11 @@ def calibrate(
 
     Examples
     --------
-    >>> flips = np.repeat([[0], [1]], [300, 100], axis=0)
+    >>> flips = np.repeat([[0], [1]], [600, 200], axis=0)
     >>> model = lsl.Model([dfd.response(dfd.Ising(), flips)])
     >>> dfd.calibrate(model).table().round(2)
               estimate  std_error  lower  upper
-    field[0]      -1.1       0.12  -1.33  -0.87
+    field[0]      -1.1       0.08  -1.26  -0.94
     """
     if method not in ("sandwich", "scalar"):
         raise ValueError(f'`method` must be "sandwich" or "scalar", but got {method!r}.')
@@ -175,7 +175,7 @@ def _calibrate_node(
     parts = sandwich(surface, x, seed)
     axes = axes_of(surface, x, parts)
     # Where there is no minimum inside the bounds, one Newton step shows where the data point.
-    slope = surface.at(best, Weights(own=surface.weight)).slope
+    slope = surface.at(best, "slope", Weights(own=surface.weight))
     centre = best - axes.basis @ (axes.basis.T @ slope)
     correction = stretched(plain, surface, x, centre, axes, parts.typical)
     return _NodeResult(correction, cut, best, axes)

@@ -35,29 +35,12 @@ def smoothed_fit(surfaces: Sequence[Surface], refine: bool = True) -> Smoothed:
     The pseudo-observations are first spread evenly. `refine` then moves them to the log-ratios
     with the most leverage, where they distort rare events far less.
     """
-    cut = surfaces[0].cut
-    box = box_of(cut)
-    # Products of parameters have no slope where both start at zero.
-    nudge = 1e-3 * np.random.default_rng(0).uniform(-1, 1, len(cut.start))
-    x = cut.start
-    points = [s.at(x, Weights()) for s in surfaces]
-    gram = Sum(
-        surfaces, [Weights(gram=s.per_move(p.valid)) for s, p in zip(surfaces, points, strict=True)]
-    )
-    metric = gram.curvature(x)
-    if metric.ndim == 2 and not np.all(np.diag(metric) > 0):
-        x = np.clip(x + nudge * (np.diag(metric) <= 0), cut.lower, cut.upper)
-        metric = gram.curvature(x)
-    # Far moves of a wide conditional say nothing, and would drag the estimate to themselves.
-    shares = [
-        s.per_move(
-            p.valid if s.table.layout.unit_steps or len(p.valid) == 1 else p.convex_moments[0]
-        )
-        for s, p in zip(surfaces, points, strict=True)
-    ]
-    scale = len(x) / 2 / max(sum(share.sum() for share in shares), 1.0)
-    smoothing = [scale * share for share in shares]
-    for last in (False, True) if refine and gram.affordable else (True,):
+    box = box_of(surfaces[0].cut)
+    x, metric = _first_metric(surfaces)
+    smoothing = _even_smoothing(surfaces)
+    # Without a Hessian each digit costs many steps, and a mere start needs few digits.
+    precision = 1e-9 if refine or metric.ndim == 2 else 1e-5
+    for last in (False, True) if refine and metric.ndim == 2 else (True,):
         objective = Sum(
             surfaces,
             [
@@ -65,13 +48,12 @@ def smoothed_fit(surfaces: Sequence[Surface], refine: bool = True) -> Smoothed:
                 for s, e in zip(surfaces, smoothing, strict=True)
             ],
         )
-        fit = minimise(objective, x, box, metric=metric, precision=1e-9)
+        fit = minimise(objective, x, box, metric=metric, precision=precision)
         x, metric = fit.x, fit.curvature
         if not last:
             basis = linalg.solve_triangular(positive_root(metric, 1e-9), np.eye(len(x)))
             smoothing = [
-                s.per_move(s.at(x, Weights()).convex_moments[0]) * s.squares(x, basis, 64) / 2
-                for s in surfaces
+                s.per_move(s.at(x, "convex_moment")) * s.squares(x, basis, 64) / 2 for s in surfaces
             ]
     if not np.isfinite(fit.value):
         raise ConvergenceError(
@@ -79,6 +61,30 @@ def smoothed_fit(surfaces: Sequence[Surface], refine: bool = True) -> Smoothed:
             "values. Give them starting values at which log q is finite."
         )
     return Smoothed(x, metric)
+
+
+def _first_metric(surfaces: Sequence[Surface]) -> tuple[np.ndarray, np.ndarray]:
+    """A start, and the Gram matrix of the log-ratios' slopes there."""
+    cut = surfaces[0].cut
+    x = cut.start
+    gram = Sum(surfaces, [Weights(gram=s.per_move(s.at(x, "valid"))) for s in surfaces])
+    metric = gram.curvature(x)
+    if metric.ndim == 2 and not np.all(np.diag(metric) > 0):
+        # Products of parameters have no slope where both start at zero.
+        nudge = 1e-3 * np.random.default_rng(0).uniform(-1, 1, len(x))
+        x = np.clip(x + nudge * (np.diag(metric) <= 0), cut.lower, cut.upper)
+        metric = gram.curvature(x)
+    return x, metric
+
+
+def _even_smoothing(surfaces: Sequence[Surface]) -> list[np.ndarray]:
+    x, shares = surfaces[0].cut.start, []
+    for s in surfaces:
+        # Far moves of a wide conditional say nothing, and would drag the estimate to themselves.
+        near = s.table.layout.unit_steps or s.shape[0] == 1
+        shares.append(s.per_move(s.at(x, "valid" if near else "convex_moment")))
+    scale = len(x) / 2 / max(sum(share.sum() for share in shares), 1.0)
+    return [scale * share for share in shares]
 
 
 def exact_fit(surfaces: Sequence[Surface], scales: Sequence[float], start: Smoothed) -> Minimum:

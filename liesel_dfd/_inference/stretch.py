@@ -43,8 +43,8 @@ def axes_of(surface: Surface, x: np.ndarray, parts: Sandwich) -> Axes:
     basis = parts.basis @ (white @ rotation)
     # Whatever the loss does not see must have no coordinates, so the dual comes from a Gram
     # matrix of the log-ratios, which is blind to exactly that.
-    gram = Weights(gram=surface.per_move(surface.at(x, Weights()).own_moments[0]))
-    seen = np.concatenate([sweep.curvature for sweep in surface.sweeps(x, gram, basis.T)])
+    gram = Weights(gram=surface.per_move(surface.at(x, "second_moment")))
+    seen = surface.products(x, gram, basis.T)
     return Axes(basis, variances, linalg.solve(seen @ basis, seen, assume_a="sym"))
 
 

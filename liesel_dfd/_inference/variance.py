@@ -18,7 +18,7 @@ from .._program import compiled
 from .._simulation import SimulationError, Simulator
 from .._table import dense_table
 from .optimise import whitening
-from .surface import Point, Surface, Weights
+from .surface import Surface, Weights
 
 # The blend's target counts as this many informative rows.
 _TARGET_ROWS = 8.0
@@ -39,19 +39,18 @@ class Sandwich(NamedTuple):
 
 
 def sandwich(surface: Surface, x: np.ndarray, seed: int) -> Sandwich:
-    point, own = surface.at(x, Weights()), Weights(own=surface.weight)
-    second, fourth = point.own_moments
+    second, own = surface.at(x, "second_moment"), Weights(own=surface.weight)
     basis = whitening(surface.hessian(x, Weights(gram=surface.per_move(second))))
     if surface.table.loss.conditional and len(second) > 1:
         basis = basis @ whitening(surface.hessian(x, own, basis))
-    leverage = surface.per_move(fourth) * surface.squares(x, basis)
+    leverage = surface.per_move(surface.at(x, "fourth_moment")) * surface.squares(x, basis)
     leverage, axes = linalg.eigh(surface.hessian(x, Weights(gram=leverage), basis), driver="evd")
     basis, leverage = basis @ axes, np.maximum(leverage, 0)
 
     curvature, scores, term_variance = _scores(surface, x, basis)
     rows, kept = int(surface.table.counts.sum()), 1 - np.minimum(leverage, _SATURATED)
     simulate = rows < _FEW_ROWS or leverage.mean() > _SATURATED
-    if rows > 1 and _is_conditional(surface, point):
+    if rows > 1 and _is_conditional(surface):
         # A conditional's terms have J = H, so how much smaller they are tells the overfit.
         kept = np.full_like(
             kept, min(1.0, np.average(term_variance, weights=_trust(leverage, rows)))
@@ -77,6 +76,9 @@ def sandwich(surface: Surface, x: np.ndarray, seed: int) -> Sandwich:
     # One imagined direction with J = H keeps the ratio sound if every score is zero.
     doubt = float(leverage.min() > _SATURATED) * trust.mean()
     typical = (trust @ np.diag(variance) + doubt) / (trust.sum() + doubt)
+    # A direction that rests on a row or two shows its fit, not its variance. Even a stretch of
+    # 2% there would bias the variance of many such effects.
+    trust = trust * np.clip(2 - 2 * leverage / _SATURATED, 0, 1)
     variance *= np.sqrt(np.outer(trust, trust))
     variance[np.diag_indices_from(variance)] += (1 - trust) * typical
     return Sandwich(basis, curvature, variance, float(typical), simulated)
@@ -87,9 +89,9 @@ def _trust(leverage: np.ndarray, rows: int) -> np.ndarray:
     return 1 / (1 + _TARGET_ROWS * leverage + len(leverage) / rows)
 
 
-def _is_conditional(surface: Surface, point: Point) -> bool:
+def _is_conditional(surface: Surface) -> bool:
     loss = surface.table.loss
-    return loss.conditional or (loss.bounded and len(point.ratios) == 1)
+    return loss.conditional or (loss.bounded and surface.shape[0] == 1)
 
 
 def _scores(
@@ -98,10 +100,11 @@ def _scores(
     """H; centred scores S with S'S = J; and J's diagonal without products of different terms."""
     table, curvature, scores, squares = surface.table, [], [], []
     per_unit = 1 / np.maximum(surface.weight, 1)
-    for sweep in surface.sweeps(x, Weights(own=surface.weight), basis.T):
-        curvature.append(sweep.curvature)
-        scores.append(table.incidence @ (sweep.scores * per_unit).T)
-        squares.append(sweep.term_squares)
+    own, names = Weights(own=surface.weight), ("curvature", "scores", "term_squares")
+    for products, by_unit, term_squares in surface.sweeps(x, own, basis.T, *names):
+        curvature.append(products)
+        scores.append(table.incidence @ (by_unit * per_unit).T)
+        squares.append(term_squares)
     hessian, by_row = np.concatenate(curvature) @ basis, np.hstack(scores)
     by_row -= table.counts @ by_row / table.counts.sum()
     return (

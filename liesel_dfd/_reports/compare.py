@@ -91,6 +91,6 @@ def _held_out(node: LossNode, fold: np.ndarray) -> np.ndarray:
             fit = exact_fit(training, [1.0], start)
             require_basin(training, start, fit)
             x = fit.x
-        units = whole.at(x, Weights(own=1.0)).terms.sum(0)
+        units = whole.at(x, "terms", Weights(own=1.0)).sum(0)
         losses[fold == k] = table.by_observation(units)[fold == k]
     return losses
