@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from ._energy import Inputs
 from ._program import Program, stage
@@ -50,12 +51,12 @@ def _total(size: int, program: Program, inputs: Inputs, weight: jax.Array, by_ro
     return _add_up(size, partial(program, inputs), weight, by_row)
 
 
-@_total.defjvp
+@partial(_total.defjvp, symbolic_zeros=True)
 def _(size: int, primals: tuple, tangents: tuple) -> Any:
     # Each batch gives its slope at once, so nothing is kept or recomputed for a backward pass.
     program, inputs, weight, by_row = primals
-    floats = {name: v for name, v in inputs.items() if jnp.issubdtype(v.dtype, jnp.floating)}
+    moving = {k: inputs[k] for k, t in tangents[1].items() if not isinstance(t, SymbolicZero)}
     both = jax.value_and_grad(lambda x, *rows: program({**inputs, **x}, *rows), has_aux=True)
-    results, slopes = _add_up(size, partial(both, floats), weight, by_row)
-    change = sum(jnp.sum(slopes[name] * tangents[1][name]) for name in floats)
+    results, slopes = _add_up(size, partial(both, moving), weight, by_row)
+    change = sum(jnp.sum(slopes[name] * tangents[1][name]) for name in moving)
     return results, (jnp.asarray(change, results[0].dtype), jnp.zeros_like(results[1]))

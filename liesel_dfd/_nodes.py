@@ -16,12 +16,13 @@ from ._graph import evaluate, is_sampled, key_of, upstream
 from ._hidden_nodes import DataNode, WatchNode
 from ._log_q import LogQ
 from ._losses import ConditionalLoss, FisherLoss, LogisticLoss, Loss
+from ._neighbour_check import check_neighbours
 from ._observations import Observations, as_numbers, check_same_coding, labels_of, observe
 from ._predictive import Predictive
 from ._program import float_type, is_traced
 from ._refusal import NotCalibratedError, refuse_when_used
 from ._spaces import Counts, Labels, Space
-from ._total import Total, check_neighbours
+from ._total import Total
 
 
 def _checked_temperature(value: Any) -> Any:

@@ -5,6 +5,7 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow_probability.substrates.jax.distributions as tfd
 from helpers import coin_flips, coin_model, ising_rows, model_of, normal, run, shared
 from workloads import build
 
@@ -83,6 +84,26 @@ def test_another_node_can_supply_what_one_lacks():
     np.testing.assert_allclose(estimate, np.log(pooled / (1 - pooled)), atol=1e-4)
 
 
+def test_a_node_that_weighs_next_to_nothing_supplies_nothing():
+    field, coupling = normal("field", 6), normal("coupling", 15)
+    symptoms = shared("adhd.csv").iloc[:, 1:7].to_numpy()
+    noise = np.random.default_rng(0).integers(0, 2, (2000, 6))
+    nodes = [dfd.DFD(dfd.Ising(), temperature=0.1, field=field, coupling=coupling) for _ in "ab"]
+    model = lsl.Model(list(map(lsl.Var.new_obs, (symptoms, noise), nodes, "ab")))
+    assert accepted(model)
+    model.vars["b_temperature"].value = 1e-6
+    field.inference = coupling.inference = None
+    assert not accepted(model)
+
+
+def test_a_wider_support_is_checked_afresh():
+    alpha = lsl.Var.new_param(np.zeros(10), lsl.Dist(tfd.Uniform, -3.0, 3.0), name="alpha")
+    model = model_of(constant_column(), dfd.DFD(dfd.Ising(), temperature=0.1, field=alpha))
+    assert accepted(model)
+    alpha.inference, alpha.dist_node = None, lsl.Dist(tfd.Normal, 0.0, 2.5)
+    assert not accepted(model)
+
+
 def test_a_single_event_has_a_basin():
     y = np.eye(20, 1, dtype=int)
     assert dfd.minimize(dfd_model(dfd.Ising(), y)).position["field"] == pytest.approx(
@@ -113,7 +134,7 @@ def test_the_ten_coins_pass(temperature):
 def test_a_balanced_network_and_real_counts_pass():
     rng = np.random.default_rng(0)
     assert accepted(
-        build("network", ising_rows(rng, np.zeros(8), rng.normal(0, 0.2, 28), 2000), 0.05)
+        build("network", ising_rows(rng, np.zeros(30), rng.normal(0, 0.1, 435), 2000), 0.05)
     )
     assert accepted(build("genes", shared("brca_10.csv").to_numpy(), 1.0))
 

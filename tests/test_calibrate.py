@@ -283,7 +283,19 @@ def test_the_scalar_rule_on_the_papers_ising_model():
 )
 def test_coverage_on_forty_data_sets(name):
     design = DESIGNS[name]()
-    figures = study(design, design.losses[0], sets=40)
-    # Wider than the full study's bounds by the Monte Carlo error of 40 sets.
-    assert 0.91 < figures["mean"] < 0.99
-    assert figures["width"] < 1.25
+    for loss in design.losses:
+        figures = study(design, loss, sets=40)
+        # Wider than the full study's bounds by the Monte Carlo error of 40 sets.
+        assert 0.91 < figures["mean"] < 0.99
+        assert figures["width"] < 1.25
+        assert figures["refused"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "sets", "least"), [("from_prior", 4, 0.92), ("one_lattice", 25, 0.86)]
+)
+def test_coverage_with_few_rows(name, sets, least):
+    figures = study(DESIGNS[name](), dfd.Pseudolikelihood, sets)
+    assert figures["mean"] >= least
+    assert figures["width"] < 1.4

@@ -327,6 +327,7 @@ def test_many_rows_give_the_sum_of_their_parts_to_the_second_derivative(kind):
             both = jax.value_and_grad(
                 lambda x: model.update_state({"coupling": x})["_model_log_lik"].value
             )
+            assert ("scan" in str(jax.make_jaxpr(both)(at))) == (len(rows) == len(y))
             (value, slope), (_, curvature) = jax.jit(lambda x: jax.jvp(both, [x], [x]))(at)
             return np.concatenate([[value], slope, curvature])
 

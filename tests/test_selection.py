@@ -7,6 +7,7 @@ import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
 import pytest
+import selection_study
 from helpers import fit, ising_rows, model_of, shared
 from scipy.special import betaln, expit
 from scipy.stats import norm
@@ -109,3 +110,12 @@ def test_indicators_mix_on_eighteen_symptoms():
     first, second = (fit(model, seed=seed)["coupling_included"].mean((0, 1)) for seed in (1, 2))
     print("largest difference", np.abs(first - second).max())
     assert np.abs(first - second).max() < 0.1
+
+
+@pytest.mark.slow
+def test_the_median_probability_graph_recovers_a_sparse_network():
+    data = [selection_study.draw(np.random.default_rng([seed, 19]), 19) for seed in range(3)]
+    found = np.array([selection_study.spike_and_slab(y) for y, _ in data])
+    truth = np.array([edges for _, edges in data])
+    assert found[truth].mean() >= 0.9
+    assert np.mean(~truth[found]) <= 0.1

@@ -13,7 +13,7 @@ from .._observations import site_name
 from .._program import digest
 from .._spaces import Counts
 from .cut import Cut, find_cut
-from .fit import Smoothed, exact_fit, leading, moved_most, smoothed_fit
+from .fit import Smoothed, exact_fit, leading, moved_most, scales_of, smoothed_fit
 from .optimise import Minimum, positive_root, whitening
 from .surface import Surface, Weights
 
@@ -87,14 +87,15 @@ def sharing_parameters(nodes: Sequence[LossNode]) -> list[list[LossNode]]:
 
 
 def checked_minima(nodes: Sequence[LossNode]) -> dict[str, np.ndarray]:
-    """Check the DFD nodes that calibration has not, once for given data and fixed inputs."""
+    """Check the DFD nodes that calibration has not, once for given data, inputs and bounds."""
     minima: dict[str, np.ndarray] = {}
     waiting = [node for node in nodes if not node.loss.bounded and node.correction is None]
     for group in sharing_parameters(waiting):
         cut = find_cut(group, is_sampled)
         if cut.shapes:
             inputs = [node for loss in group for node in loss.energy_inputs.values()]
-            fixed = digest(*(node.value for node in fixed_sources(inputs, cut.shapes)))
+            values = [node.value for node in fixed_sources(inputs, cut.shapes)]
+            fixed = digest(*values, cut.lower, cut.upper, scales_of(group))
             key = ("basin", *cut.shapes, fixed, *(node.observations for node in group[1:]))
             minima |= group[0].observations.remember(key, partial(_check_group, group, cut))
     return minima
@@ -103,6 +104,6 @@ def checked_minima(nodes: Sequence[LossNode]) -> dict[str, np.ndarray]:
 def _check_group(group: list[LossNode], cut: Cut) -> dict[str, np.ndarray]:
     surfaces = [Surface(node, cut) for node in group]
     start = smoothed_fit(surfaces, refine=False)
-    fit = exact_fit(surfaces, [1.0] * len(group), start)
+    fit = exact_fit(surfaces, scales_of(group), start)
     require_basin(surfaces, start, fit)
     return cut.position(fit.x)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,11 +13,10 @@ from tqdm import tqdm
 
 from .._nodes import loss_nodes
 from .._program import Program, compiled, float_type, stage
-from .optimise import Box, Minimum, minimise
-from .surface import MAX_HESSIAN_SIZE, MAX_HESSIAN_WORK
+from .optimise import Box, Minimum, minimise, rough_diagonal
+from .surface import LITTLE_WORK, MAX_HESSIAN_SIZE, MAX_HESSIAN_WORK
 from .unconstrained import Unconstrained
 
-_LITTLE_WORK = 2e5
 _MANY_PARAMETERS = 1000
 
 
@@ -66,7 +66,7 @@ class Density:
         self.space = space
         self._current = {name: model.vars[name].value for name in space.shapes}
         example = (np.zeros(self.size, self._dtype), self._current, space.tuning)
-        self._program = compiled(everything, *example, quick=self._work < _LITTLE_WORK)
+        self._program = compiled(everything, *example, quick=self._work < LITTLE_WORK)
 
     def _read(self, position: Mapping[str, Any]) -> Any:
         values = {k: np.asarray(position.get(k, v), v.dtype) for k, v in self._current.items()}
@@ -95,13 +95,14 @@ class Density:
         (ahead, up), (behind, down) = self.value_and_slope(x + step), self.value_and_slope(x - step)
         return (up - down) / 2 if np.isfinite(ahead + behind) else np.full(self.size, np.nan)
 
+    def _products(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        return np.nan_to_num([self._difference(x, 1e-3 * row) / 1e-3 for row in directions])
+
     def curvature(self, x: np.ndarray, final: bool = False) -> np.ndarray:
         """The Hessian; or a guess at its diagonal, for a search among many parameters."""
         most = MAX_HESSIAN_SIZE if final else _MANY_PARAMETERS
         if self._work > MAX_HESSIAN_WORK or self.size > most:
-            signs = np.random.default_rng(0).choice([-1.0, 1.0], (8, self.size))
-            products = np.array([self._difference(x, 1e-3 * sign) / 1e-3 for sign in signs])
-            return np.sqrt(np.mean(np.nan_to_num(products) ** 2, axis=0)) + 1e-6
+            return rough_diagonal(partial(self._products, x), self.size) + 1e-6
         matrix = np.zeros((self.size, self.size))
         for j in tqdm(range(self.size), "Curvature", delay=3, leave=False):
             matrix[j] = self._column(x, j)

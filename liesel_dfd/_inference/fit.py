@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from .._nodes import LossNode
 from .cut import Cut
 from .optimise import Box, Minimum, is_positive, minimise, positive_root
 from .surface import Sum, Surface, Weights
@@ -85,6 +86,12 @@ def _even_smoothing(surfaces: Sequence[Surface]) -> list[np.ndarray]:
         shares.append(s.per_move(s.at(x, "valid" if near else "convex_moment")))
     scale = len(x) / 2 / max(sum(share.sum() for share in shares), 1.0)
     return [scale * share for share in shares]
+
+
+def scales_of(nodes: Sequence[LossNode]) -> list[float]:
+    """What each loss weighs in a joint minimum: its temperature, if several all have one."""
+    given = [node.kwinputs["temperature"].value for node in nodes if "temperature" in node.kwinputs]
+    return [float(value) for value in given] if 1 < len(given) == len(nodes) else [1.0] * len(nodes)
 
 
 def exact_fit(surfaces: Sequence[Surface], scales: Sequence[float], start: Smoothed) -> Minimum:

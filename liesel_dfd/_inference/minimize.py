@@ -12,7 +12,7 @@ from .basin import checked_minima, require_basin
 from .constraints import is_discrete, own_scale
 from .cut import find_cut
 from .density import Density
-from .fit import ConvergenceError, exact_fit, moved_most, smoothed_fit
+from .fit import ConvergenceError, exact_fit, moved_most, scales_of, smoothed_fit
 from .surface import Surface
 from .unconstrained import Unconstrained
 
@@ -71,7 +71,7 @@ def minimize(model: lsl.Model, *, prior: bool = False, check: bool = True) -> Es
     cut = find_cut(nodes, _is_free)
     if not cut.shapes:
         raise ValueError("No parameter feeds a loss. Make its inputs with lsl.Var.new_param.")
-    surfaces, scales = [Surface(node, cut) for node in nodes], _scales(nodes)
+    surfaces, scales = [Surface(node, cut) for node in nodes], scales_of(nodes)
     start = smoothed_fit(surfaces, refine=False)
     fit = exact_fit(surfaces, scales, start)
     if check:
@@ -85,11 +85,6 @@ def minimize(model: lsl.Model, *, prior: bool = False, check: bool = True) -> Es
         )
     position = {name: value.astype(cut.dtypes[name]) for name, value in cut.position(fit.x).items()}
     return Estimate(position, fit.value)
-
-
-def _scales(nodes: list[LossNode]) -> list[float]:
-    given = [node.kwinputs["temperature"].value for node in nodes if "temperature" in node.kwinputs]
-    return [float(value) for value in given] if 1 < len(given) == len(nodes) else [1.0] * len(nodes)
 
 
 def _with_densities(model: lsl.Model, nodes: list[LossNode], prior: bool, check: bool) -> Estimate:

@@ -32,6 +32,12 @@ def equilibrate(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return scale, matrix / scale / scale[:, None]
 
 
+def rough_diagonal(products: Callable[[np.ndarray], np.ndarray], size: int) -> np.ndarray:
+    """The lengths of a Hessian's rows, from its products with a few rows of random signs."""
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (8, size))
+    return np.sqrt(np.mean(np.square(products(signs)), axis=0))
+
+
 def is_positive(matrix: np.ndarray, slack: float = 1e-9) -> bool:
     """Whether a symmetric matrix is positive semi-definite, whatever its units."""
     try:

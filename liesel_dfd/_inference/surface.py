@@ -18,11 +18,13 @@ from .._program import Program, compiled, stage
 from .._spaces import AnyArray, Moves
 from .._table import Table
 from .cut import Cut
+from .optimise import rough_diagonal
 
 # Parameters x log-ratios beyond which a Hessian takes many minutes.
 MAX_HESSIAN_WORK = 2e10
 MAX_HESSIAN_SIZE = 10_000
-_LITTLE_WORK = 2e5
+# Work below which compiling well costs more than it saves.
+LITTLE_WORK = 2e5
 # From this many log-ratios on, computing only what is asked for is worth more compilations.
 _MANY_RATIOS = 2**19
 
@@ -170,7 +172,7 @@ class Surface:
         block = np.zeros((self._block, self.size))
         block[: len(directions)] = np.reshape(directions, (-1, self.size))
         arguments = x, prepared, block, len(directions)
-        apart = self._large or ("value" in names and self.work >= 100 * _LITTLE_WORK)
+        apart = self._large or ("value" in names and self.work >= 100 * LITTLE_WORK)
         computed = names if apart else _Readings._fields
 
         def select(*arguments: Any) -> dict[str, jax.Array]:
@@ -180,7 +182,7 @@ class Surface:
         key = computed, jax.tree.structure(prepared)
         with jax.enable_x64():
             if key not in self._programs:
-                self._programs[key] = compiled(select, *arguments, quick=self.work < _LITTLE_WORK)
+                self._programs[key] = compiled(select, *arguments, quick=self.work < LITTLE_WORK)
             readings = self._programs[key](*arguments)
         return [np.asarray(readings[name]) for name in names]
 
@@ -260,6 +262,8 @@ class Sum:
         parts = list(zip(self.surfaces, self.weights, strict=True))
         if self.affordable:
             return np.sum([s.hessian(x, w) for s, w in parts], axis=0)
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (8, len(x)))
-        products = sum(s.products(x, w, signs) for s, w in parts)
-        return np.sqrt(np.mean(np.square(products), axis=0)) + 1e-12
+
+        def products(directions: np.ndarray) -> np.ndarray:
+            return np.sum([s.products(x, w, directions) for s, w in parts], axis=0)
+
+        return rough_diagonal(products, len(x)) + 1e-12

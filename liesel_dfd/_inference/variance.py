@@ -35,7 +35,6 @@ class Sandwich(NamedTuple):
     variance: np.ndarray
     typical: float
     """The multiple of the identity that J is blended into."""
-    simulated: bool
 
 
 def sandwich(surface: Surface, x: np.ndarray, seed: int) -> Sandwich:
@@ -64,10 +63,9 @@ def sandwich(surface: Surface, x: np.ndarray, seed: int) -> Sandwich:
             "out wrong. Drop the effect for each row (a CMP dispersion models overdispersion), or "
             "use Pseudolikelihood or an exact likelihood."
         )
-    simulated = False
     if simulate:
         with contextlib.suppress(*([SimulationError] if rows >= 2 * len(kept) + 2 else [])):
-            scores, simulated = _simulated_scores(surface, x, seed) @ basis, True
+            scores = _simulated_scores(surface, x, seed) @ basis
             rows, kept, leverage = len(scores), np.ones_like(kept), np.zeros_like(kept)
             scores = (scores - scores.mean(0)) / np.sqrt(rows - 1)
 
@@ -81,7 +79,7 @@ def sandwich(surface: Surface, x: np.ndarray, seed: int) -> Sandwich:
     trust = trust * np.clip(2 - 2 * leverage / _SATURATED, 0, 1)
     variance *= np.sqrt(np.outer(trust, trust))
     variance[np.diag_indices_from(variance)] += (1 - trust) * typical
-    return Sandwich(basis, curvature, variance, float(typical), simulated)
+    return Sandwich(basis, curvature, variance, float(typical))
 
 
 def _trust(leverage: np.ndarray, rows: int) -> np.ndarray:
