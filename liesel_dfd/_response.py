@@ -138,12 +138,17 @@ def response(
     """
     if not isinstance(family, Family):
         raise TypeError(f"Expected a family such as dfd.Ising(), with parentheses; got {family!r}.")
+    if loss is not None and not (isinstance(loss, type) and issubclass(loss, LossNode)):
+        raise TypeError(
+            f"`loss` must be dfd.DFD, dfd.LogisticRatio or dfd.Pseudolikelihood, but got {loss!r}."
+        )
     family = family if space is None else family.on(space)
     y, labels = _read(family, data)
     codes = observe(y, family, labels).codes
     defaults = _defaults(family, codes.reshape(y.shape))
     make = _Maker("" if name == "y" else f"{name}_", dict(inputs))
     first = next(iter(defaults))
+    _check_inputs(family, y.shape[1:], inputs, covariates, offset)
     values: dict[str, Any] = {}
     if covariates is not None or offset is not None:
         if first in inputs:
@@ -162,6 +167,26 @@ def response(
     node.labels = labels
     node.layout(y.shape, True, node.input_values())
     return lsl.Var.new_obs(y, node, name=name)
+
+
+def _check_inputs(
+    family: Family, site_shape: tuple[int, ...], inputs: dict, covariates: Any, offset: Any
+) -> None:
+    known = [*family.accepts(site_shape)]
+    known += ["intercept"] if covariates is not None or offset is not None else []
+    known += ["slopes"] if covariates is not None else []
+    if unknown := [name for name in inputs if name not in known]:
+        raise TypeError(
+            f"Unknown arguments {unknown}. This {type(family).__name__} model takes the inputs "
+            f"{', '.join(known)}, beside covariates, offset, loss and temperature. `edges` goes "
+            "to the family, as in dfd.Ising(edges=...)."
+        )
+    for name, value in (inputs | {"covariates": covariates, "offset": offset}).items():
+        if isinstance(value, str):
+            raise TypeError(
+                f"`{name}` is the text {value!r}. Pass the object itself, such as "
+                'dfd.spike_and_slab for a prior or frame[["age"]] for covariates.'
+            )
 
 
 def _read(family: Family, data: Any) -> tuple[np.ndarray, Labels | None]:

@@ -2,12 +2,11 @@
 
 A spike-and-slab effect is exactly zero or normal. It is written as a function of one continuous
 latent value: zero while that lies within ±`width`, and its excess otherwise. The latent density
-puts the excluded mass inside that interval and has no jump at its ends. So NUTS carries any
-number of effects into and out of the model in one trajectory, with the other parameters
-following, at the cost of no extra evaluation of the loss.
+puts the excluded mass inside that interval and has no jump at its ends. So NUTS moves all effects
+at once, whichever are included, and a kernel beside it makes the switches that NUTS finds hard.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,11 +17,24 @@ import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
 import tensorflow_probability.substrates.jax.distributions as tfd
+from jax.flatten_util import ravel_pytree
+
+from ._graph import key_of
+from ._inference.attach import build_kernel
+from ._inference.constraints import bijector_of
+from ._inference.flips import Lines, LogDensity, flip, lines_at
+from ._program import inline, stage
 
 # Half the spike's interval, as a share of the slab's sd. It changes mixing, not the posterior.
 _WIDTH = 0.5
-_GRID = np.linspace(-1, 1, 1025)
-_PEAKS = np.concatenate([-np.geomspace(1e3, 1e-2, 100), np.geomspace(1e-2, 30, 100)])
+# The fewest and most flips tried for each draw.
+_TRIES = 4, 100
+_MOST_PARTNERS = 1000
+# In float32, which JAX keeps as it is when x64 is switched on or off between two fits.
+_GRID = np.linspace(-1, 1, 1025, dtype=np.float32)
+_PEAKS = np.concatenate(
+    [-np.geomspace(1e3, 1e-2, 100), np.geomspace(1e-2, 30, 100)], dtype=np.float32
+)
 
 
 def _bump(place: Any) -> Any:
@@ -34,8 +46,8 @@ def _effect(latent: Any, scale: Any) -> Any:
     return latent - jnp.clip(latent, -_WIDTH * scale, _WIDTH * scale)
 
 
-def _latent_of(effect: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    return effect + np.sign(effect) * _WIDTH * scale
+def _latent_of(effect: Any, scale: Any) -> Any:
+    return effect + _WIDTH * scale * (effect > 0) - _WIDTH * scale * (effect < 0)
 
 
 def _is_included(effect: Any) -> Any:
@@ -100,28 +112,75 @@ def _log_prob(latent: jax.Array, rate: Any, spike: Any, scale: Any) -> jax.Array
 
 
 class SelectionKernel(gs.GibbsKernel):
-    """Given the effects, draws the inclusion rate and all excluded effects' latent values."""
+    """Flips effects in and out, then draws the rate and the excluded effects' latent values."""
 
-    def __init__(self, position_keys: Sequence[str], latent: lsl.Var, beta: Any) -> None:
+    def __init__(self, position_keys: Sequence[str], effect: lsl.Var, beta: Any) -> None:
         super().__init__(position_keys, self._draw)
-        assert latent.dist_node is not None
-        rate, _, scale = (node.var for node in latent.dist_node.inputs)
-        assert rate is not None and scale is not None
-        self._names, self._beta = [latent.name, rate.name, scale.name], beta
+        latent, probe = effect.bijected_var, effect.value_node.kwinputs["probe"]
+        assert latent.dist_node is not None and effect.model is not None
+        rate, _, scale = map(key_of, latent.dist_node.inputs)
+        self._names, self._probe, self._beta = [latent.name, rate, scale], probe.name, beta
+        self._partners = _partners(effect.model)
+        self._count = np.size(latent.value)
+
+    def init_state(self, prng_key: Any, model_state: Any) -> Lines:
+        x = self._density(model_state)[1]
+        shape = self._count, len(x) - self._count
+        return Lines(jnp.zeros(shape, x.dtype), jnp.zeros(self._count, x.dtype))
+
+    def _density(self, model_state: Any) -> tuple[LogDensity, jax.Array, Callable]:
+        """The model as a function of effects and partners, their vector, and its unpacking."""
+        latent, _, scale = self.model.extract_position(self._names, model_state).values()
+        partners = self.model.extract_position(self._partners, model_state)
+        x, unpack = ravel_pytree((_effect(latent, scale), partners))
+
+        def log_density(x: jax.Array) -> Any:
+            effects, partners = unpack(x)
+            position = {self._names[0]: jnp.zeros_like(latent), self._probe: effects, **partners}
+            return self.model.log_prob(self.model.update_state(position, model_state))
+
+        return log_density, x, unpack
+
+    def transition(self, prng_key: Any, kernel_state: Any, model_state: Any, epoch: Any) -> Any:
+        latent, rate, scale = self.model.extract_position(self._names, model_state).values()
+        (log_density, x, unpack), keys = self._density(model_state), jax.random.split(prng_key)
+        scales = jnp.broadcast_to(scale, latent.shape).ravel()
+        tries = int(np.clip(self._count // 3, *_TRIES))
+        with jax.default_matmul_precision("highest"):
+            log_density = partial(inline, stage(log_density, x))
+            lines = jax.lax.cond(
+                epoch.time_in_epoch == 0,
+                lambda: lines_at(log_density, x, self._count),
+                lambda: kernel_state,
+            )
+            effects, partners = unpack(flip(keys[0], log_density, x, lines, rate, scales, tries))
+        position = {self._names[0]: _latent_of(effects, scale), **partners}
+        model_state = self.model.update_state(position, model_state)
+        return super().transition(keys[1], lines, model_state, epoch)
 
     def _draw(self, prng_key: jax.Array, model_state: Any) -> Any:
         latent, rate, scale = self.model.extract_position(self._names, model_state).values()
-        included, (rate_key, key), drawn = (
-            _effect(latent, scale) != 0,
-            jax.random.split(prng_key),
-            {},
-        )
+        included, keys, drawn = _effect(latent, scale) != 0, jax.random.split(prng_key), {}
         if self._beta is not None:
             count, (a, b) = included.sum(), self._beta
-            new = jax.random.beta(rate_key, a + count, b + included.size - count, dtype=rate.dtype)
+            new = jax.random.beta(keys[0], a + count, b + included.size - count, dtype=rate.dtype)
             rate = drawn[self._names[1]] = jnp.clip(new, 1e-6, 1 - 1e-6)
-        inside = Latent(rate, _spike(rate), scale).inside(latent.shape, key)
+        inside = Latent(rate, _spike(rate), scale).inside(latent.shape, keys[1])
         return {**drawn, self._names[0]: jnp.where(included, latent, inside)}
+
+
+def _partners(model: lsl.Model) -> list[str]:
+    """The unconstrained variables of `attach_nuts`, smallest first, as far as there is room."""
+    free = [
+        var
+        for var in model.vars.values()
+        if getattr(var.inference, "kernel", None) is build_kernel
+        and getattr(var.dist_node, "distribution", None) is not Latent
+        and bijector_of(var) is None
+    ]
+    free.sort(key=lambda var: (np.size(var.value), var.name))
+    sizes = np.cumsum([np.size(var.value) for var in free])
+    return [var.name for var, size in zip(free, sizes, strict=True) if size <= _MOST_PARTNERS]
 
 
 def _positive(value: Any, what: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -144,7 +203,7 @@ def _shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def spike_and_slab(
-    shape: int | Sequence[int], *, name: str, scale: Any = 1.0, rate: Any = (1, 1)
+    shape: int | Sequence[int], *, name: str, scale: Any = 1.0, rate: Any = None
 ) -> lsl.Var:
     """Effects that are each exactly zero, or else normal.
 
@@ -161,8 +220,9 @@ def spike_and_slab(
         The slab's standard deviation. Inclusion Bayes factors fall as it grows, so set it to
         the size that real effects have.
     rate
-        A pair (a, b) gives the inclusion rate a Beta(a, b) prior, which keeps false discoveries
-        rare however many effects there are. One number fixes the rate.
+        The prior probability of each effect. The default of 0.1 selects from a Bayes factor of
+        9; past 200 effects it falls as sqrt(2 / effects). A pair (a, b) gives the rate a
+        Beta(a, b) prior, so that it is learnt.
 
     Examples
     --------
@@ -173,6 +233,7 @@ def spike_and_slab(
     """
     shape = _shape(shape)
     sd = _positive(scale, "scale", shape)
+    rate = min(0.1, np.sqrt(2 / np.prod(shape))) if rate is None else rate
     beta = tuple(_positive(rate, "rate", (2,)).tolist()) if np.shape(rate) == (2,) else None
     if beta is None and not (np.shape(rate) == () and 0 < rate < 1):
         raise ValueError(f"`rate` must lie between 0 and 1, or be a pair (a, b); got {rate!r}.")
@@ -187,11 +248,12 @@ def spike_and_slab(
     included = lsl.Var.new_calc(
         _is_included, lsl.Calc(_effect, latent, scale_var), name=f"{name}_included"
     )
-    effect = lsl.Var.new_calc(_select, latent, scale_var, included, name=name)
+    probe = lsl.Value(jnp.zeros_like(latent.value), _name=f"{name}_probe")
+    effect = lsl.Var.new_calc(_select, latent, scale_var, included, probe=probe, name=name)
     effect.bijected_var = latent
     effect.info |= {"inclusion_rate": mean, "latent_of": partial(_latent_of, scale=sd)}
     spec = gs.MCMCSpec(
-        SelectionKernel, {"latent": latent, "beta": beta}, f"_dfd_selection:{name}", order=100
+        SelectionKernel, {"effect": effect, "beta": beta}, f"_dfd_selection:{name}", order=100
     )
     included.inference = spec
     if beta is not None:
@@ -199,9 +261,12 @@ def spike_and_slab(
     return effect
 
 
-def _select(latent: Any, scale: Any, included: Any) -> Any:
-    """The effect. Taking the indicators as an input is what puts them into the model."""
-    return included * _effect(latent, scale)
+def _select(latent: Any, scale: Any, included: Any, probe: Any) -> Any:
+    """The effect. Taking the indicators as an input is what puts them into the model.
+
+    `probe` is zero, except where the kernel asks for the model's slope in an excluded effect.
+    """
+    return included * _effect(latent, scale) + probe
 
 
 def _shrunk(z: Any, local: Any, overall: Any, slab: Any) -> Any:

@@ -27,7 +27,7 @@ def test_groups_and_coordinates(fitted):
     _, results, tree = fitted
     groups = {"posterior", "observed_data", "posterior_predictive", "sample_stats"}
     assert set(tree.children) == groups
-    assert set(tree["posterior"].data_vars) == {"coupling", "coupling_rate", "field"}
+    assert set(tree["posterior"].data_vars) == {"coupling", "field"}
     coupling = tree["posterior"]["coupling"].sel(edge="a$b_1-Müdigkeit / é")
     np.testing.assert_array_equal(coupling, results.get_posterior_samples()["coupling"][..., 1])
     np.testing.assert_array_equal(tree["observed_data"]["y"].sel(site=NAMES[1]), FRAME[NAMES[1]])

@@ -172,3 +172,19 @@ def test_x64(to_float32):
         assert dfd.simulate(model, seed=1, draws=2).shape == (2, 200, 2)
     reference = sm.Logit(BITS[:, 0], sm.add_constant(DESIGN)).fit(disp=False)
     np.testing.assert_allclose(slopes[:, 0], reference.params[1:], rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        ({"covariate": {"age": [1, 2, 3]}}, r"\['covariate'\].*field, coupling"),
+        ({"slopes": 0.0}, r"\['slopes'\]"),
+        ({"edges": [(0, 1)]}, r"dfd.Ising\(edges="),
+        ({"coupling": "spike_and_slab"}, "`coupling` is the text"),
+        ({"covariates": "age"}, "`covariates` is the text"),
+        ({"loss": "DFD"}, "`loss` must be dfd.DFD"),
+    ],
+)
+def test_slips_in_the_arguments_are_named(slip, message):
+    with pytest.raises(TypeError, match=message):
+        dfd.response(dfd.Ising(), np.eye(3), **slip)

@@ -1,8 +1,11 @@
 """Spike-and-slab and horseshoe priors."""
 
 import itertools
+import time
 from functools import partial
 
+import jax
+import jax.numpy as jnp
 import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
@@ -13,6 +16,7 @@ from scipy.special import betaln, expit
 from scipy.stats import norm
 
 import liesel_dfd as dfd
+from liesel_dfd._inference.flips import flip, lines_at
 
 PAIRS = list(itertools.combinations(range(3), 2))
 
@@ -58,6 +62,35 @@ def test_inclusion_matches_numerical_integration(rate, log_prior, engine):
     assert np.any((expected > 0.15) & (expected < 0.85))
     np.testing.assert_allclose(draws["coupling_included"].mean((0, 1)), expected, atol=0.02)
     np.testing.assert_array_equal(draws["coupling"] != 0, draws["coupling_included"])
+
+
+@pytest.mark.parametrize("error", [1.0, 0.4])
+def test_flips_keep_an_exact_posterior_whatever_their_lines(error):
+    """Two effects and a partner under a normal likelihood, whose four graphs have closed forms."""
+    rng, rate, scale = np.random.default_rng(0), 0.2, np.array([0.7, 1.5])
+    precision, pull = np.array([[30, 8, 20], [8, 12, 9], [20, 9, 25.0]]), np.array([18, 11, 15.0])
+    odds, draws = [], []
+    for graph in itertools.product((False, True), repeat=2):
+        kept = np.array([*graph, True])
+        covariance = np.linalg.inv((precision + np.diag([*scale**-2, 0]))[np.ix_(kept, kept)])
+        mean, prior = covariance @ pull[kept], np.prod(np.where(graph, rate / scale, 1 - rate))
+        odds.append(prior * np.sqrt(np.linalg.det(covariance)) * np.exp(mean @ pull[kept] / 2))
+        draws.append(np.zeros((40_000, 3), np.float32))
+        draws[-1][:, kept] = rng.multivariate_normal(mean, covariance, 40_000)
+    before = np.array(draws)[rng.choice(4, 40_000, p=odds / np.sum(odds)), np.arange(40_000)]
+
+    def log_density(x):
+        return x @ pull - x @ precision @ x / 2
+
+    lines = lines_at(log_density, jnp.zeros(3), 2)
+    np.testing.assert_allclose(lines.shifts[:, 0], [-20 / 25, -9 / 25], rtol=1e-3)
+    lines = jax.tree.map(lambda part: error * part, lines)
+    keys = jax.random.split(jax.random.key(0), len(before))
+    settings = {"lines": lines, "rate": rate, "scale": jnp.asarray(scale), "tries": 15}
+    after = jax.vmap(partial(flip, log_density=log_density, **settings))(keys, x=before)
+    assert np.mean((before != 0) != (after != 0)) > 0.15
+    for statistic in (lambda x: x != 0, np.asarray, np.square):
+        np.testing.assert_allclose(statistic(after).mean(0), statistic(before).mean(0), atol=0.01)
 
 
 def test_burden_explains_away_the_edges():
@@ -107,8 +140,9 @@ def test_indicators_mix_on_eighteen_symptoms():
     frame = shared("adhd.csv").iloc[:, 1:]
     model = lsl.Model([dfd.response(dfd.Ising(), frame, coupling=dfd.spike_and_slab)])
     dfd.calibrate(model)
+    began = time.perf_counter()
     first, second = (fit(model, seed=seed)["coupling_included"].mean((0, 1)) for seed in (1, 2))
-    print("largest difference", np.abs(first - second).max())
+    print("largest difference", np.abs(first - second).max(), time.perf_counter() - began, "s")
     assert np.abs(first - second).max() < 0.1
 
 
@@ -119,3 +153,18 @@ def test_the_median_probability_graph_recovers_a_sparse_network():
     truth = np.array([edges for _, edges in data])
     assert found[truth].mean() >= 0.9
     assert np.mean(~truth[found]) <= 0.1
+
+
+@pytest.mark.slow
+def test_rare_mutations_give_a_sparse_network_with_the_known_pair():
+    frame = shared("leukaemia.csv")
+    genes, burden = frame.drop(columns=["fab", "n_nonsyn"]), np.log1p(frame["n_nonsyn"])
+    model = lsl.Model(
+        [dfd.response(dfd.Ising(), genes, covariates=burden, coupling=dfd.spike_and_slab)]
+    )
+    dfd.calibrate(model)
+    draws = fit(model, num_chains=2, adaptation=300, posterior=300)
+    selected = dfd.edges(model, draws).query("selected")
+    print(selected[["mean", "inclusion", "bayes_factor"]])
+    assert 0 < len(selected) < 20
+    assert selected.loc["FLT3-NPM1", "mean"] > 0

@@ -32,7 +32,7 @@ class Network(Family):
             raise ValueError(
                 "`edges` must list pairs of column positions, such as [(0, 1), (1, 2)]; got "
                 f"{edges.dtype} values of shape {edges.shape}. For an adjacency matrix A, pass "
-                "np.argwhere(np.triu(A, 1))."
+                "np.argwhere(np.triu(A, 1)); for names, map(frame.columns.get_indexer, pairs)."
             )
         unique = np.unique(np.sort(edges, axis=1), axis=0)
         if len(unique) < len(edges) or (edges[:, 0] == edges[:, 1]).any() or edges.min() < 0:

@@ -21,13 +21,14 @@ def cross_validate(
 
     Each model is fitted to the other folds by minimising its loss, with Firth's smoothing if
     the loss is bounded. Neither temperature nor priors enter, so this compares structures,
-    such as independence against a network. The figures are losses, not log predictive
+    such as independence against a network; a network under a selection prior is scored as if
+    all its edges were free. The figures are losses, not log predictive
     densities: they cannot be set beside an elpd, or beside another kind of loss.
 
     Parameters
     ----------
     models
-        By name: models with one loss node, or variables that have one.
+        By name: models with one loss node, or such models' observed variables.
     folds
         The number of folds, at most the number of rows.
     seed
@@ -75,7 +76,7 @@ def cross_validate(
             "difference_std_error": excess.sem(),
         }
     )
-    title = f"{folds}-fold {type(first).__name__} loss per row"
+    title = f"{folds}-fold {type(first).__name__} loss per row, fitted without priors"
     return table.sort_values("held_out_loss").rename_axis(columns=title)
 
 

@@ -23,9 +23,18 @@ _UNSETTLED = 1.05
 def _columns(draws: np.ndarray, level: float, prior: Any, diagnose: bool) -> Columns:
     entries = by_entry(draws)
     columns = location(entries, level) | (convergence(entries) if diagnose else {})
-    if diagnose and (unsettled := np.sum(columns["rhat"] > _UNSETTLED)):
-        logger.warning(f"R-hat is above {_UNSETTLED} for {unsettled} entries. Run longer chains.")
     return columns if prior is None else columns | inclusion(entries, prior)
+
+
+def _warn_if_unsettled(table: pd.DataFrame) -> pd.DataFrame:
+    rhat = table["rhat"][table["rhat"] > _UNSETTLED]
+    if len(rhat):
+        worst = ", ".join(" ".join(np.atleast_1d(key)).strip() for key in rhat.nlargest(3).index)
+        logger.warning(
+            f"R-hat is above {_UNSETTLED} for {len(rhat)} entries, most of all for {worst}. Run "
+            "longer chains."
+        )
+    return table
 
 
 def summary(
@@ -67,7 +76,8 @@ def summary(
     >>> table.loc["coupling"][["mean", "lower", "upper"]].round(2).to_dict("index")
     {'cough-fever': {'mean': 0.5, 'lower': 0.05, 'upper': 0.95}}
     """
-    return entry_table(Posterior(target, results), variables, level, diagnose=True)
+    table = entry_table(Posterior(target, results), variables, level, diagnose=True)
+    return _warn_if_unsettled(table)
 
 
 def entry_table(
@@ -113,7 +123,7 @@ def edges(target: lsl.Var | lsl.Model, results: Any, *, level: float = 0.95) -> 
     >>> list(dfd.edges(model, draws).query("selected").index)
     ['a-c']
     """
-    return graph_of(target, results, level, diagnose=True).table
+    return _warn_if_unsettled(graph_of(target, results, level, diagnose=True).table)
 
 
 def graph_of(target: lsl.Var | lsl.Model, results: Any, level: float, diagnose: bool) -> Graph:

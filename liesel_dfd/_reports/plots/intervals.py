@@ -72,7 +72,8 @@ def plot_intervals(
     ax.set_axisbelow(True)
     names = table.index.unique("variable")
     what = f"{names[0]}: posterior" if len(names) == 1 else "Posterior"
-    ax.set_xlabel(f"{what} mean and {style.percent(level)} interval", **style.AS_TYPED)
+    key = "" if all(excludes_zero(table)) else " (hollow if it holds 0)"
+    ax.set_xlabel(f"{what} mean and {style.percent(level)} interval{key}", **style.AS_TYPED)
     _note_omitted(ax, len(table), len(whole))
     return ax
 
