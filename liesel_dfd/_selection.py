@@ -220,9 +220,9 @@ def spike_and_slab(
         The slab's standard deviation. Inclusion Bayes factors fall as it grows, so set it to
         the size that real effects have.
     rate
-        The prior probability of each effect. The default of 0.1 selects from a Bayes factor of
-        9; past 200 effects it falls as sqrt(2 / effects). A pair (a, b) gives the rate a
-        Beta(a, b) prior, so that it is learnt.
+        The prior probability of each effect. By default it is 0.1, or 10 / effects if that is
+        less, which keeps false discoveries few however many effects there are. A pair (a, b)
+        gives the rate a Beta(a, b) prior, so that it is learnt.
 
     Examples
     --------
@@ -233,7 +233,7 @@ def spike_and_slab(
     """
     shape = _shape(shape)
     sd = _positive(scale, "scale", shape)
-    rate = min(0.1, np.sqrt(2 / np.prod(shape))) if rate is None else rate
+    rate = min(0.1, 10 / np.prod(shape)) if rate is None else rate
     beta = tuple(_positive(rate, "rate", (2,)).tolist()) if np.shape(rate) == (2,) else None
     if beta is None and not (np.shape(rate) == () and 0 < rate < 1):
         raise ValueError(f"`rate` must lie between 0 and 1, or be a pair (a, b); got {rate!r}.")

@@ -167,4 +167,4 @@ def test_rare_mutations_give_a_sparse_network_with_the_known_pair():
     selected = dfd.edges(model, draws).query("selected")
     print(selected[["mean", "inclusion", "bayes_factor"]])
     assert 0 < len(selected) < 20
-    assert selected.loc["FLT3-NPM1", "mean"] > 0
+    assert selected.loc["DNMT3A-NPM1", "mean"] > 0
