@@ -73,6 +73,7 @@ def test_a_strong_prior_keeps_its_meaning():
 
 
 @pytest.mark.parametrize("where", ["calculation", "log_q"])
+@pytest.mark.slow
 def test_a_hierarchy_that_has_no_variable_of_its_own(where):
     rng = np.random.default_rng(0)
     group = np.arange(600) % 4
@@ -101,6 +102,7 @@ def test_a_hierarchy_that_has_no_variable_of_its_own(where):
     np.testing.assert_allclose(effects.std((0, 1)), binomial_error(y.reshape(-1, 4)), rtol=0.15)
 
 
+@pytest.mark.slow
 def test_numpy_indices_in_closures_work_in_both_precisions():
     group, order = np.arange(200) % 4, np.array([1, 0])
     y = np.random.default_rng(0).binomial(1, 0.2 + 0.2 * group[:, None], (200, 2))

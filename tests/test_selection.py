@@ -93,6 +93,7 @@ def test_flips_keep_an_exact_posterior_whatever_their_lines(error):
         np.testing.assert_allclose(statistic(after).mean(0), statistic(before).mean(0), atol=0.01)
 
 
+@pytest.mark.slow
 def test_burden_explains_away_the_edges():
     rng = np.random.default_rng(0)
     burden = rng.normal(size=500)
@@ -109,6 +110,7 @@ def test_burden_explains_away_the_edges():
     assert without >= 8 and with_burden == 0
 
 
+@pytest.mark.slow
 def test_both_priors_pick_the_real_slope():
     rng = np.random.default_rng(1)
     x = rng.normal(size=(400, 8))
