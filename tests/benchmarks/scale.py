@@ -91,14 +91,11 @@ for _name in ("coins", "sales"):
 
 
 @case
-def ising_100_by_100000(check=True):
+def ising_100_by_100000():
     """A short run, for its memory."""
     model = build("network", random_bits(100_000, 100), 0.05)
-    attaching = timed(dfd.attach_nuts, model, check=check, max_treedepth=4)[1]
+    attaching = timed(dfd.attach_nuts, model, max_treedepth=4)[1]
     return {"attach_nuts": attaching, "60_draws": timed(run, model, adaptation=40, posterior=20)[1]}
-
-
-CASES["ising_100_by_100000_unchecked"] = lambda: ising_100_by_100000(check=False)
 
 
 @case
