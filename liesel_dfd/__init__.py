@@ -1,21 +1,30 @@
 """Bayesian inference for discrete models with intractable normalising constants."""
 
-from ._encode import Encoded, encode
-from ._families.counts import CMP, CountMRF
+from . import _migrations  # noqa: F401 - lets old pickles find their classes
+from ._calibration.calibrate import Calibration, calibrate
+from ._core.simulator import SimulationError
+from ._core.spaces import Binary, Categorical, Counts, Cyclic, FixedTotal, Ordinal
+from ._data.encode import Encoded, encode
+from ._engine.mcmc import LieselMCMC
+from ._estimation.basin import IllPosedError
+from ._estimation.minima import ConvergenceError
+from ._estimation.point_estimate import Estimate, minimize
+from ._families.cmp import CMP
+from ._families.count_mrf import CountMRF
 from ._families.exponential import ExponentialFamily
 from ._families.hypergeometric import NoncentralHypergeometric
+from ._families.ising import Ising
 from ._families.lattice import Lattice
-from ._families.pairwise import Ising, OrdinalMRF, Potts
-from ._inference.attach import attach_nuts
-from ._inference.basin import IllPosedError
-from ._inference.calibrate import Calibration, calibrate
-from ._inference.conjugate import attach_conjugate_gibbs
-from ._inference.fit import ConvergenceError
-from ._inference.gibbs import attach_gibbs
-from ._inference.mcmc import LieselMCMC
-from ._inference.minimize import Estimate, minimize
-from ._nodes import DFD, LogisticRatio, LossNode, Pseudolikelihood
-from ._refusal import NotCalibratedError
+from ._families.ordinal import OrdinalMRF
+from ._families.potts import Potts
+from ._kernels.attach_nuts import attach_nuts
+from ._kernels.conjugate import attach_conjugate_gibbs
+from ._kernels.gibbs import attach_gibbs
+from ._kernels.selection import spike_and_slab
+from ._model.horseshoe import horseshoe
+from ._model.nodes import DFD, LogisticRatio, LossNode, Pseudolikelihood
+from ._model.not_calibrated import NotCalibratedError
+from ._model.response import response
 from ._reports.checks import PredictiveCheck, predictive_check
 from ._reports.compare import cross_validate
 from ._reports.export import to_arviz
@@ -25,11 +34,7 @@ from ._reports.plots.lattice import plot_lattice
 from ._reports.plots.networks import plot_couplings, plot_network
 from ._reports.pointwise import pointwise_loss
 from ._reports.simulate import simulate
-from ._reports.tables import edges, summary
-from ._response import response
-from ._selection import horseshoe, spike_and_slab
-from ._simulation import SimulationError
-from ._spaces import Binary, Categorical, Counts, Cyclic, FixedTotal, Ordinal
+from ._reports.summaries import edges, summary
 
 __all__ = [
     "CMP",

@@ -8,8 +8,8 @@ from helpers import fit, ising_rows
 from scipy.stats.contingency import association, crosstab
 
 import liesel_dfd as dfd
+from liesel_dfd._reports.check_statistics import Statistic, standard_statistics
 from liesel_dfd._reports.checks import _verdicts
-from liesel_dfd._reports.statistics import Statistic, standard_statistics
 
 
 def at(**values):

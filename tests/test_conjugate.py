@@ -10,7 +10,7 @@ import tensorflow_probability.substrates.jax.bijectors as tfb
 import tensorflow_probability.substrates.jax.distributions as tfd
 from scipy import stats
 
-from liesel_dfd._inference.conjugate import attach_conjugate_gibbs
+from liesel_dfd._kernels.conjugate import attach_conjugate_gibbs
 
 Y = np.array([0.3, -1.2, 2.0, 0.7, -0.4, 1.5], np.float32)
 COINS = np.array([1, 0, 1, 1, 0, 1])

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from liesel_dfd._covariates import design_matrix
-from liesel_dfd._encode import encode
-from liesel_dfd._spaces import Binary, Categorical, Counts, Labels, Ordinal
+from liesel_dfd._core.spaces import Binary, Categorical, Counts, Labels, Ordinal
+from liesel_dfd._data.design import design_matrix
+from liesel_dfd._data.encode import encode
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 BITS = np.array([[0, 1], [1, 1], [1, 0], [0, 0]])
@@ -288,7 +288,7 @@ def test_wrong_types():
 
 
 def test_size_limit(monkeypatch):
-    monkeypatch.setattr("liesel_dfd._columns.MAX_CELLS", 7)
+    monkeypatch.setattr("liesel_dfd._data.columns.MAX_CELLS", 7)
     with pytest.raises(ValueError, match=r"\(4, 2\).*limit of 7 cells"):
         encode(BITS)
 

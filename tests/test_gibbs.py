@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import tensorflow_probability.substrates.jax.distributions as tfd
 
-from liesel_dfd._inference.conjugate import attach_conjugate_gibbs
-from liesel_dfd._inference.gibbs import attach_gibbs
+from liesel_dfd._kernels.conjugate import attach_conjugate_gibbs
+from liesel_dfd._kernels.gibbs import attach_gibbs
 
 
 def regression():

@@ -14,7 +14,7 @@ from helpers import coin_flips, model_of, normal
 from scipy import special, stats
 
 import liesel_dfd as dfd
-from liesel_dfd._total import Total
+from liesel_dfd._core.summed_loss import SummedLoss
 
 ALPHA = np.linspace(-1, 1, 10)
 FLIPS, OTHER = coin_flips(), coin_flips(7)[:40]
@@ -68,8 +68,8 @@ def test_traced_data_outside_the_space_have_no_probability():
 
 
 def test_update_state_reuses_the_table(monkeypatch):
-    model, built, build = coin_model(), [], Total.of
-    monkeypatch.setattr(Total, "of", lambda *args: built.append(1) or build(*args))
+    model, built, build = coin_model(), [], SummedLoss.of
+    monkeypatch.setattr(SummedLoss, "of", lambda *args: built.append(1) or build(*args))
     model.update_state({"alpha": -ALPHA})
     assert not built
     model.update_state({"y": OTHER})

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow_probability.substrates.jax.distributions as tfd
 
-from liesel_dfd import _private
+from liesel_dfd._model import liesel_internals
 
 
 def test_liesel_is_the_release_that_these_tests_describe():
@@ -18,7 +18,7 @@ class Witness(lsl.Dist):
 
     @lsl.Dist.at.setter
     def at(self, at):
-        self.given = _private.value_as_given(at.var)
+        self.given = liesel_internals.value_as_given(at.var)
         lsl.Dist.at.fset(self, at)
 
 
@@ -26,7 +26,7 @@ def test_the_value_is_seen_before_liesel_wraps_it():
     node = Witness(tfd.Normal, 0.0, 1.0)
     var = lsl.Var.new_obs(np.array([2**32 + 5]), node)
     assert node.given == [2**32 + 5]
-    assert var.value == _private.value_as_given(var) == 5
+    assert var.value == liesel_internals.value_as_given(var) == 5
 
 
 def test_a_users_conversion_and_a_calculation_come_first():
@@ -46,7 +46,7 @@ def test_a_guard_sees_every_way_of_assigning_and_can_be_removed():
     var = lsl.Var.new_value(1, name="x")
     model = lsl.Model([var])
     for _ in range(2):
-        _private.guard_assignments(var, refuse_large)
+        liesel_internals.guard_assignments(var, refuse_large)
     for assign in (
         lambda value: setattr(var, "value", value),
         lambda value: model.update_state({"x": value}),
@@ -55,14 +55,14 @@ def test_a_guard_sees_every_way_of_assigning_and_can_be_removed():
         with pytest.raises(ValueError, match="too large"):
             assign(np.array(2**32 + 5))
     assert var.value == 1
-    _private.guard_assignments(var, None)
+    liesel_internals.guard_assignments(var, None)
     var.value = 11
     assert var.value == 11
 
 
 def test_a_guard_follows_a_users_conversion():
     var = lsl.Var.new_value(1, convert=lambda value: np.minimum(value, 10))
-    _private.guard_assignments(var, refuse_large)
+    liesel_internals.guard_assignments(var, refuse_large)
     var.value = 99
     assert var.value == 10
 
@@ -71,14 +71,14 @@ def test_a_forgotten_node_leaves_its_model():
     spare = lsl.Value(1.0, _name="spare")
     model = lsl.Model([lsl.Var.new_value(1.0, name="x"), spare])
     assert "spare" in model.nodes
-    _private.forget(spare)
+    liesel_internals.forget(spare)
     assert "spare" not in model.update_graph().nodes
 
 
 def test_newdata_can_have_a_guard_of_their_own():
     var = lsl.Var.new_value(1, name="x")
     model = lsl.Model([var])
-    _private.guard_assignments(var, refuse_large, alone=np.abs)
+    liesel_internals.guard_assignments(var, refuse_large, alone=np.abs)
     assert model.convert_position({"x": -11}) == {"x": 11}
     with pytest.raises(ValueError, match="too large"):
         var.value = 11

@@ -16,7 +16,7 @@ from scipy.special import betaln, expit
 from scipy.stats import norm
 
 import liesel_dfd as dfd
-from liesel_dfd._inference.flips import flip, lines_at
+from liesel_dfd._kernels.flips import flip, lines_at
 
 PAIRS = list(itertools.combinations(range(3), 2))
 

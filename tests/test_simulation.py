@@ -13,14 +13,14 @@ from jax.scipy.special import gammaln
 from scipy import special, stats
 
 import liesel_dfd as dfd
-from liesel_dfd import _simulation
+from liesel_dfd._core import simulator
 
 ALWAYS_GIBBS = ["counts", "count_mrf", "fixed_total", "fixed_ones", "hypergeometric"]
 
 
 @pytest.fixture
 def by_gibbs(monkeypatch):
-    monkeypatch.setattr(_simulation, "_MAX_LISTED_CELLS", 0)
+    monkeypatch.setattr(simulator, "_MAX_LISTED_CELLS", 0)
 
 
 def assert_follows(y, case, inputs):

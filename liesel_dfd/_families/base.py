@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln
 
-from .._energy import Energy, Inputs, Layout, Shapes
-from .._spaces import AnyArray
+from .._core.energy import Energy, Inputs, Layout, Shapes
+from .._jax.arrays import AnyArray
 
 
 class Accepts(NamedTuple):

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._energy import ALL, MAX_PRECOMPUTED, Description, Inputs, Layout, at_neighbours
-from .._program import compiled
-from .._spaces import AnyArray, Labels, Space
+from .._core.energy import ALL, MAX_PRECOMPUTED, Description, Inputs, Layout, at_neighbours
+from .._core.spaces import Labels, Space
+from .._jax.arrays import AnyArray
+from .._jax.program import compiled
 from .base import Accepts, Family
 
 

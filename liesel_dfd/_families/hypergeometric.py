@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln
 
-from .._energy import Inputs, Layout
-from .._spaces import MAX_COUNT, AnyArray, FixedTotal, Labels, Space
+from .._core.energy import Inputs, Layout
+from .._core.spaces import MAX_COUNT, FixedTotal, Labels, Space
+from .._jax.arrays import AnyArray
 from .base import Accepts, Family, log_factorial_ratio
 
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._energy import Description, Inputs, Layout
-from .._program import compiled
-from .._spaces import AnyArray, Binary, Categorical, Labels, Space
+from .._core.energy import Description, Inputs, Layout
+from .._core.spaces import Binary, Categorical, Labels, Space
+from .._jax.arrays import AnyArray
+from .._jax.program import compiled
 from .base import Accepts, Family, by_site, level_change, stack_groups
 
 

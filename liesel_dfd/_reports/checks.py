@@ -9,11 +9,11 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
-from .._labels import site_labels
-from .._nodes import loss_node_of
+from .._model.labels import site_labels
+from .._model.nodes import loss_node_of
+from .check_statistics import Statistic, kept_sites, own_statistic, standard_statistics
 from .posterior import Posterior, tails
 from .simulate import simulate
-from .statistics import Statistic, kept_sites, own_statistic, standard_statistics
 
 # Values closer than this, relative to their size, differ by rounding alone.
 _TIE = 1e-9

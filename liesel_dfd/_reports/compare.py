@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from .._inference.basin import require_basin
-from .._inference.cut import sampled_cut
-from .._inference.fit import exact_fit, smoothed_fit
-from .._inference.surface import Surface, Weights
-from .._nodes import LossNode, loss_node_of
+from .._estimation.basin import require_basin
+from .._estimation.cut import sampled_cut
+from .._estimation.minima import exact_fit, smoothed_fit
+from .._estimation.surface import Surface, Weights
+from .._model.nodes import LossNode, loss_node_of
 
 
 def cross_validate(

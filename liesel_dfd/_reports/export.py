@@ -8,14 +8,14 @@ import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
 
-from .._families.pairwise import Network
-from .._graph import key_of
-from .._labels import site_labels
-from .._nodes import LossNode, loss_node_of
-from .._simulation import as_key
+from .._families.network import Network
+from .._jax.arrays import as_key
+from .._model.graph import key_of
+from .._model.labels import site_labels
+from .._model.nodes import LossNode, loss_node_of
+from .check_statistics import kept_sites
 from .posterior import Posterior
 from .simulate import simulate
-from .statistics import kept_sites
 
 if TYPE_CHECKING:
     import xarray as xr

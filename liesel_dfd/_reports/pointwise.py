@@ -7,9 +7,9 @@ import jax
 import liesel.model as lsl
 import numpy as np
 
-from .._nodes import loss_node_of
-from .._program import compiled
-from .._samples import flat_draws
+from .._jax.program import compiled
+from .._model.nodes import loss_node_of
+from .draws import flat_draws
 
 
 def pointwise_loss(

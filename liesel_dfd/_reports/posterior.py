@@ -7,12 +7,12 @@ import jax
 import liesel.model as lsl
 import numpy as np
 
-from .._graph import evaluate, is_sampled, key_of, upstream
-from .._inference.constraints import own_scale
-from .._labels import variable_labels
-from .._limits import require_memory
-from .._nodes import LossNode, loss_node_of, loss_nodes
-from .._samples import posterior_of
+from .._jax.memory import require_memory
+from .._model.graph import evaluate, is_sampled, key_of, upstream
+from .._model.labels import variable_labels
+from .._model.nodes import LossNode, loss_node_of, loss_nodes
+from .._model.supports import own_scale
+from .draws import posterior_of
 
 # A variable named after the one that it makes, with one of these endings, is only a part of it.
 _PARTS = ("latent", "included", "z", "local")

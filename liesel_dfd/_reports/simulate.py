@@ -7,14 +7,15 @@ import jax
 import liesel.model as lsl
 import numpy as np
 
-from .._graph import is_sampled, key_of, upstream
-from .._limits import require_memory
-from .._nodes import LossNode, loss_node_of
-from .._observations import observe
-from .._response import as_new_value
-from .._samples import flat_draws, typed_like
-from .._simulation import Simulator, as_key
-from .._spaces import FixedTotal
+from .._core.simulator import Simulator
+from .._core.spaces import FixedTotal
+from .._data.observations import observe
+from .._jax.arrays import as_key
+from .._jax.memory import require_memory
+from .._model.graph import is_sampled, key_of, upstream
+from .._model.nodes import LossNode, loss_node_of
+from .._model.response import as_new_value
+from .draws import flat_draws, typed_like
 
 
 def simulate(

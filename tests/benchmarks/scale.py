@@ -186,7 +186,7 @@ elif __name__ == "__main__":
     from helpers import coin_flips, fit, ising_rows, model_of, normal, run, shared, worst_rhat
     from workloads import build
 
-    from liesel_dfd._program import compiled
+    from liesel_dfd._jax.program import compiled
 
     figures = CASES[sys.argv[2]]()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

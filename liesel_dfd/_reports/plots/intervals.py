@@ -8,9 +8,9 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
-from ..estimates import excludes_zero
 from ..posterior import Posterior
-from ..tables import entry_table
+from ..posterior_statistics import excludes_zero
+from ..summaries import entry_table
 from . import style
 from .style import BLUE, GREY, Axes
 

@@ -6,11 +6,11 @@ import jax
 import liesel.model as lsl
 import numpy as np
 
-from ..._nodes import loss_node_of
-from ..._simulation import as_key
+from ..._jax.arrays import as_key
+from ..._model.nodes import loss_node_of
+from ..check_statistics import kept_sites
 from ..posterior import Posterior
 from ..simulate import simulate
-from ..statistics import kept_sites
 from . import style
 from .style import GREY, Axes
 

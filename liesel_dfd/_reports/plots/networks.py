@@ -6,7 +6,7 @@ from typing import Any
 import liesel.model as lsl
 import numpy as np
 
-from ..tables import Graph, graph_of
+from ..summaries import Graph, graph_of
 from . import style
 from .style import AS_TYPED, BLUE, GREY, ORANGE, Axes
 

@@ -1,0 +1,1 @@
+"""Giving a loss the spread that its estimator has."""

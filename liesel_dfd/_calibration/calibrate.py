@@ -1,0 +1,223 @@
+"""`calibrate`: give each loss the spread that its estimator really has."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import liesel.model as lsl
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from .._core.correction import Correction
+from .._estimation.basin import require_basin
+from .._estimation.cut import Cut, sampled_cut
+from .._estimation.matrices import whitening
+from .._estimation.minima import ConvergenceError, box_of, exact_fit, moved_most, smoothed_fit
+from .._estimation.surface import MAX_HESSIAN_SIZE, MAX_HESSIAN_WORK, Sum, Surface, Weights
+from .._jax.arrays import unflatten
+from .._jax.memory import require_memory
+from .._model.graph import evaluate
+from .._model.nodes import LossNode, loss_nodes
+from .bootstrap import bootstrap_temperature
+from .sandwich import sandwich
+from .stretch import Axes, axes_of, stretched
+
+logger = logging.getLogger(__name__)
+
+# Above this, a bounded loss's exact minimum is not sought: one Newton step stands in for it.
+_MANY_PARAMETERS = 1500
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """What `calibrate` found. It is a normal approximation to the posterior without priors.
+
+    Entries are those of the variables that identify the losses: ``alpha`` rather than ``mu``,
+    ``sigma`` and ``z``. An entry that the data cannot tell has an infinite standard error.
+    """
+
+    method: str
+    estimate: dict[str, np.ndarray]
+    """By variable name."""
+    std_error: dict[str, np.ndarray]
+    """By variable name."""
+    covariance: np.ndarray
+    """Of all entries, in the order of `table`."""
+    temperatures: dict[str, float]
+    """By observed variable. Under the default method, a stretch goes with each."""
+    _names: list[str] = field(default_factory=list)
+
+    @property
+    def temperature(self) -> float:
+        """The temperature that ``method="scalar"`` chose for the model's only loss."""
+        if self.method != "scalar" or len(self.temperatures) > 1:
+            raise AttributeError(
+                'There is a single temperature only for one node and method="scalar". '
+                "See `.temperatures`."
+            )
+        return next(iter(self.temperatures.values()))
+
+    def table(self, *, level: float = 0.95) -> pd.DataFrame:
+        """Estimates, standard errors and normal intervals, one row for each entry."""
+        estimate, error = (
+            np.concatenate([np.ravel(value) for value in values.values()])
+            for values in (self.estimate, self.std_error)
+        )
+        lower, upper = (estimate + z * error for z in stats.norm.interval(level))
+        columns = {"estimate": estimate, "std_error": error, "lower": lower, "upper": upper}
+        return pd.DataFrame(columns, index=self._names)
+
+    def __repr__(self) -> str:
+        heading = f"Calibration ({self.method}), with 95% normal intervals"
+        if self.method == "scalar":
+            listed = ", ".join(f"{value:.4g} for {k}" for k, value in self.temperatures.items())
+            heading += f"\nTemperature: {listed}"
+        if any(np.isinf(error).any() for error in self.std_error.values()):
+            heading += "\nAn infinite error marks an entry that the data tell only in combination."
+        return f"{heading}\n{self.table().to_string(max_rows=60, float_format='{:.4g}'.format)}"
+
+
+class _NodeResult(NamedTuple):
+    correction: Correction
+    cut: Cut
+    estimate: np.ndarray
+    axes: Axes
+
+
+def calibrate(
+    model: lsl.Model,
+    method: Literal["sandwich", "scalar"] = "sandwich",
+    *,
+    seed: int = 0,
+    resamples: int = 100,
+    check: bool = True,
+) -> Calibration:
+    """Set every loss in the model, in place, so that 95% intervals cover 95%.
+
+    Call it after building the model and before `attach_nuts`, and again after any change of
+    data, covariates or fixed inputs. It takes the place of a temperature that a node has.
+
+    Parameters
+    ----------
+    model
+        A model with at least one loss node.
+    method
+        ``"sandwich"`` corrects the spread in every direction. ``"scalar"`` is the bootstrap
+        rule of Matsubara et al. (2024), which chooses one temperature for each node.
+    seed
+        For the bootstrap, and for simulation where there are few rows.
+    resamples
+        The number of bootstrap resamples.
+    check
+        Whether to raise `IllPosedError` for a DFD whose minimum is missing or unsound.
+
+    Examples
+    --------
+    >>> flips = np.repeat([[0], [1]], [600, 200], axis=0)
+    >>> model = lsl.Model([dfd.response(dfd.Ising(), flips)])
+    >>> dfd.calibrate(model).table().round(2)
+              estimate  std_error  lower  upper
+    field[0]      -1.1       0.08  -1.26  -0.94
+    """
+    if method not in ("sandwich", "scalar"):
+        raise ValueError(f'`method` must be "sandwich" or "scalar", but got {method!r}.')
+    if resamples < 2:
+        raise ValueError(f"`resamples` must be at least 2, but got {resamples}.")
+    nodes = loss_nodes(model)
+    if not nodes:
+        raise ValueError("The model has no DFD, LogisticRatio or Pseudolikelihood node.")
+    results = [_calibrate_node(node, method, seed, resamples, check) for node in nodes]
+    summary = _summarise(method, nodes, results)
+    for node, result in zip(nodes, results, strict=True):
+        if "temperature" in node.kwinputs:
+            logger.warning(f"Calibration takes the place of the temperature on {node.title}.")
+        node.set_correction(result.correction)
+    return summary
+
+
+def _calibrate_node(
+    node: LossNode, method: str, seed: int, resamples: int, check: bool
+) -> _NodeResult:
+    cut = sampled_cut(node)
+    size, rows = len(cut.start), len(node.observations.codes)
+    job = f"Calibrating {size:,} parameters on {rows:,} rows"
+    remedy = "Use fewer sites or a sparse graph, or give the node a temperature."
+    require_memory(8.0 * size * 12 * size, job, remedy)
+    surface = Surface(node, cut)
+    require_memory(8.0 * size * (12 * size + 3 * surface.table.rows), job, remedy)
+    if not Sum([surface], []).affordable:
+        raise ValueError(
+            f"{job} would take hours. The limits are {MAX_HESSIAN_SIZE:,} parameters, and "
+            f"{MAX_HESSIAN_WORK:.0e} for parameters x neighbours, here {surface.work:.1e}. {remedy}"
+        )
+
+    start = smoothed_fit([surface], refine=node.loss.bounded)
+    sought = method == "scalar" or not node.loss.bounded or size <= _MANY_PARAMETERS
+    fit = exact_fit([surface], [1.0], start) if sought else None
+    if check and fit is not None:
+        require_basin([surface], start, fit)
+    if fit is not None and not fit.converged and (method == "scalar" or not node.loss.bounded):
+        raise ConvergenceError(
+            f"The loss of {node.title} has no minimum to calibrate at: it keeps falling along "
+            f"{moved_most(cut, start, fit.x)}. Use a bounded loss with the default method."
+        )
+    best = fit.x if fit is not None and fit.converged else start.x
+    plain = _plain_correction(node, cut, best)
+
+    if method == "scalar":
+        assert fit is not None
+        temperature = bootstrap_temperature(surface, fit, resamples, seed)
+        basis = whitening(fit.curvature)
+        axes = Axes(basis, np.full(basis.shape[1], 1 / temperature), basis.T @ fit.curvature)
+        return _NodeResult(replace(plain, temperature=temperature), cut, best, axes)
+
+    x = start.x if node.loss.bounded else best
+    parts = sandwich(surface, x, seed)
+    axes = axes_of(surface, x, parts)
+    # Where there is no minimum inside the bounds, one Newton step shows where the data point.
+    slope = surface.at(best, "slope", Weights(own=surface.weight))
+    centre = best - axes.basis @ (axes.basis.T @ slope)
+    correction = stretched(plain, surface, x, centre, axes, parts.typical)
+    return _NodeResult(correction, cut, best, axes)
+
+
+def _plain_correction(node: LossNode, cut: Cut, x: np.ndarray) -> Correction:
+    # Away from zero, so that a change in any covariate shows in the inputs.
+    box = box_of(cut)
+    nudge = np.random.default_rng(0).uniform(0.01, 0.02, len(x)) * np.where(x == 0, 1, np.abs(x))
+    nudged = cut.position(np.where(x + nudge < box.upper, x + nudge, x - nudge))
+    probe = {name: value.astype(cut.dtypes[name]) for name, value in nudged.items()}
+    probe |= {name: np.asarray(value) for name, value in cut.held.items()}
+    inputs = {k: np.asarray(v) for k, v in evaluate(node.kwinputs, probe).items()}
+    return Correction(1.0, node.observations.fingerprint, cut.position(x), probe, inputs)
+
+
+def _summarise(method: str, nodes: list[LossNode], results: list[_NodeResult]) -> Calibration:
+    """Multiply the nodes' normal approximations."""
+    shapes = {name: shape for result in results for name, shape in result.cut.shapes.items()}
+    size = sum(int(np.prod(shape)) for shape in shapes.values())
+    places, names = unflatten(np.arange(size), shapes), np.empty(size, object)
+    estimate, precision, pull = np.zeros(size), np.zeros((size, size)), np.zeros(size)
+    for result in results:
+        own = np.concatenate([places[name].ravel() for name in result.cut.shapes])
+        root = result.axes.dual / np.sqrt(result.axes.variances)[:, None]
+        precision[np.ix_(own, own)] += root.T @ root
+        pull[own] += root.T @ (root @ result.estimate)
+        names[own], estimate[own] = result.cut.names(), result.estimate
+    errors = whitening(precision)
+    covariance = errors @ errors.T
+    if len(results) > 1:
+        estimate += covariance @ (pull - precision @ estimate)
+    told = np.einsum("ij,ji->i", covariance, precision) > 1 - 1e-3
+    return Calibration(
+        method,
+        unflatten(estimate, shapes),
+        unflatten(np.where(told, np.sqrt(np.diag(covariance)), np.inf), shapes),
+        covariance,
+        {
+            node.var.name if node.var else node.name: result.correction.temperature
+            for node, result in zip(nodes, results, strict=True)
+        },
+        list(names),
+    )

@@ -1,0 +1,1 @@
+"""Spaces, energies and losses, their sum and their simulator. Nothing here knows of Liesel."""

@@ -1,0 +1,161 @@
+"""A data set laid out for a loss, with repeats evaluated once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from .._jax.arrays import AnyArray, distinct, float_type, padded
+from .._jax.memory import require_memory
+from .._jax.program import compiled
+from .energy import ALL, Energy, Inputs, Layout
+from .losses import Loss
+from .spaces import Moves
+
+
+class Terms(NamedTuple):
+    """The distinct terms of a loss, where an energy can tell them from the data alone."""
+
+    keys: np.ndarray
+    moves: Moves
+    ratios: Callable[[AnyArray, Inputs], jax.Array]
+    position: np.ndarray
+    """For each distinct row and block, which term it is."""
+
+
+@dataclass(frozen=True, eq=False)
+class LossTable:
+    """The *units* of a loss and their weights. A unit is a distinct row or a distinct term."""
+
+    energy: Energy
+    loss: Loss
+    layout: Layout
+    width: int
+    """The most values that a block can take; only the pseudolikelihood reads it."""
+    y: AnyArray
+    """The distinct rows, padded, of shape (sites, rows)."""
+    position: np.ndarray
+    """For each observation, which row it is."""
+    terms: Terms | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.y.shape[1]
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How often each row was observed."""
+        return np.bincount(self.position, minlength=self.rows)
+
+    @cached_property
+    def incidence(self) -> sparse.csr_array:
+        """How often each unit occurs in each row, shape (rows, units)."""
+        if self.terms is None:
+            return sparse.eye_array(self.rows, format="csr")
+        row = np.indices(self.terms.position.shape)[0].ravel()
+        entries = (np.ones(row.size), (row, self.terms.position.ravel()))
+        return sparse.csr_array(entries, shape=(self.rows, self.terms.keys.shape[1]))
+
+    @cached_property
+    def weight(self) -> np.ndarray:
+        """How often each unit was observed."""
+        return (self.counts @ self.incidence).astype(self.y.dtype)
+
+    @cached_property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of the log-ratios: moves, blocks, units."""
+        moves = len(jax.eval_shape(self._moves, self.y).shift)
+        if self.terms is not None:
+            return moves, 1, self.terms.keys.shape[1]
+        return moves, len(self.energy.space.block_sites(self.layout.sites)), self.rows
+
+    def _moves(self, y: AnyArray, inputs: Inputs | None = None) -> Moves:
+        moves = self.loss.moves(self.energy.space, y, self.width)
+        valid = moves.valid & self.energy.active(self.layout)
+        if inputs is not None:
+            valid = valid & self.energy.allows(y, moves.shift, ALL, inputs)
+        # A log q need not be defined outside its space, so invalid moves stay where they are.
+        shift = moves.shift if valid is True else jnp.where(valid, moves.shift, 0)
+        return moves._replace(shift=shift, valid=valid)
+
+    def ratios(self, inputs: Inputs) -> tuple[jax.Array, Moves]:
+        """The log-ratios of all units, and the moves that they belong to."""
+        if self.terms is not None:
+            moves = self.terms.moves
+            ratios = self.terms.ratios(self.terms.keys, inputs)[:, None]
+        else:
+            y = jnp.asarray(self.y)
+            moves = self._moves(y, inputs)
+            ratios = self.energy.log_ratios(y, moves.shift, ALL, inputs, self.layout)
+        return jnp.where(moves.valid, ratios, 0), moves
+
+    def losses(self, inputs: Inputs) -> jax.Array:
+        """The loss of each unit."""
+        return self.loss.terms(*self.ratios(inputs)).sum(0)
+
+    def by_observation(self, units: np.ndarray) -> np.ndarray:
+        """Sum values along a first axis of units into one along the observations."""
+        return (self.incidence @ units)[self.position]
+
+    def by_block(self, terms: np.ndarray) -> np.ndarray:
+        """Spread values of shape (blocks, units) out to (observations, blocks)."""
+        return (terms.T if self.terms is None else terms[0, self.terms.position])[self.position]
+
+
+def dense_table(energy: Energy, loss: Loss, layout: Layout, y: AnyArray, width: int) -> LossTable:
+    """A table with one unit for each row of `y`, which may be a tracer."""
+    flat = y.reshape(len(y), -1).T
+    flat = (
+        np.ascontiguousarray(flat, float_type())
+        if isinstance(y, np.ndarray)
+        else flat.astype(float)
+    )
+    layout = layout._replace(unit_steps=not loss.conditional)
+    return LossTable(energy, loss, layout, width, flat, np.arange(len(y)))
+
+
+def build_table(
+    energy: Energy, loss: Loss, layout: Layout, y: np.ndarray, inputs: Inputs
+) -> LossTable:
+    """A table of checked data (rows, sites). Only the shapes and types of `inputs` are read."""
+    width = (energy.space.width(y) or 0) if loss.conditional else 0
+    if layout.per_row:
+        rows, position = y, np.arange(len(y))
+    else:
+        rows, position = distinct(y)
+        rows = padded(rows, len(y))
+    table = replace(dense_table(energy, loss, layout, rows, width), position=position)
+    moves, blocks, _ = table.shape
+    require_memory(
+        32.0 * moves * len(rows) * blocks,
+        f"A loss over {len(rows):,} distinct rows with {moves * blocks:,} neighbours each",
+        "Use fewer rows or sites"
+        + (", or LogisticRatio, which has two neighbours a site." if moves > 2 else "."),
+    )
+    return replace(table, terms=_distinct_terms(table, inputs))
+
+
+def _distinct_terms(table: LossTable, inputs: Inputs) -> Terms | None:
+    description = table.energy.describe(
+        table.y, lambda y: table._moves(y).shift, inputs, table.layout
+    )
+    if description is None:
+        return None
+    moves, blocks, rows = table.shape
+
+    def kinds(y: jax.Array) -> Moves:
+        return table._moves(y)._replace(shift=None)
+
+    kind = jax.device_get(compiled(kinds, table.y, quick=True)(table.y))
+    valid = np.broadcast_to(kind.valid, table.shape).astype(description.keys.dtype)
+    keys, position = distinct(
+        np.concatenate([valid, description.keys]).T.reshape(rows * blocks, -1)
+    )
+    keys = np.ascontiguousarray(padded(keys, rows * blocks).T)
+    kind = kind._replace(valid=keys[:moves, None] > 0)
+    return Terms(keys[moves:], kind, description.ratios, position.reshape(rows, blocks))

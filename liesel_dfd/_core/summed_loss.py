@@ -1,0 +1,152 @@
+"""The summed loss of one node, as a program that is traced once."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from .._jax.arrays import AnyArray, float_type
+from .._jax.batches import sum_in_batches
+from .._jax.program import Program, run, stage
+from .correction import Correction, Stretch
+from .energy import Energy, Inputs, Layout
+from .loss_table import LossTable, build_table, dense_table
+from .losses import Loss
+from .spaces import MAX_COUNT
+
+# Below this many log-ratios, compiling well costs more than it saves on a single evaluation.
+_FEW_RATIOS = 10**5
+# A CPU takes rows in batches of about this many log-ratios, if that leaves enough rows to a batch
+# that the work on the inputs, which each batch repeats, hardly counts.
+_BATCH_RATIOS = 2**19
+_BATCH_ROWS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class SummedLoss:
+    """-temperature x the sum of a table's losses."""
+
+    table: LossTable
+    weight: AnyArray
+    input_shapes: Any
+    stretch: Stretch | None = None
+    """A calibration that acts on the log-ratios."""
+    offset: AnyArray = None
+    """Subtracted from each unit's loss, to keep a large sum accurate in float32."""
+    mesh: Mesh | None = None
+    """Devices that each hold a share of the rows."""
+
+    @classmethod
+    def of(
+        cls,
+        energy: Energy,
+        loss: Loss,
+        layout: Layout,
+        y: np.ndarray,
+        inputs: Inputs,
+        correction: Correction | None,
+    ) -> "SummedLoss":
+        shapes = {k: jax.ShapeDtypeStruct(v.shape, v.dtype) for k, v in inputs.items()}
+        if correction is None:
+            table = build_table(energy, loss, layout, y, shapes)
+            return cls(table, table.weight, shapes)
+        assert correction.rows is not None and correction.counts is not None
+        table = dense_table(energy, loss, layout, correction.rows, energy.space.width(y) or 0)
+        return cls(table, correction.counts.astype(float_type()), shapes, correction.stretch)
+
+    @classmethod
+    def of_traced(cls, energy: Energy, loss: Loss, layout: Layout, y: jax.Array) -> "SummedLoss":
+        """For data that are only known when the program runs, as in a minibatch."""
+        highest = energy.space.highest
+        width = 0 if highest is None else int(np.max(highest)) + 1
+        flat = jnp.where(np.ravel(energy.active(layout)), y.reshape(len(y), -1), 0)
+        table = dense_table(energy, loss, layout, flat, width)
+        inside = (table.y >= 0) & (table.y <= np.reshape(highest or MAX_COUNT, (-1, 1)))
+        usable = jnp.all(inside & (table.y % 1 == 0)) & bool(width or not loss.conditional)
+        return cls(table, jnp.where(usable, jnp.ones(len(y)), jnp.nan), None)
+
+    def unit_losses(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        """The loss of each unit, and whether all its log-ratios are finite."""
+        ratios, moves = self.table.ratios(inputs)
+        finite = jnp.isfinite(ratios).all((0, 1))
+        if self.stretch is not None:
+            ratios = self.stretch(ratios.ravel()).reshape(ratios.shape)
+        return self.table.loss.terms(ratios, moves).sum(0), finite
+
+    def _sum(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        table = self.table
+        moves, blocks, units = table.shape
+        size = _BATCH_RATIOS // (moves * blocks)
+        whole = table.terms is not None or self.stretch is not None or table.layout.per_row
+        if whole or not _BATCH_ROWS <= size <= units / 2 or jax.default_backend() != "cpu":
+            return self._sum_at_once(inputs)
+
+        def batch(inputs: Inputs, weight: jax.Array, by_row: Any) -> tuple[jax.Array, jax.Array]:
+            y, offset = by_row
+            part = replace(self, table=replace(table, y=y), weight=weight, offset=offset)
+            total, finite = part._sum_at_once(inputs)
+            return total, jnp.where(finite, 0.0, 1.0)
+
+        size = math.ceil(units / math.ceil(units / size))
+        total, faults = sum_in_batches(batch, inputs, self.weight, (table.y, self.offset), size)
+        return total, faults == 0
+
+    def _sum_at_once(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        losses, finite = self.unit_losses(inputs)
+        if self.offset is not None:
+            losses = losses - self.offset
+        return jnp.sum(self.weight * losses), finite.all()
+
+    def _sum_over_devices(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        assert self.mesh is not None
+        (axis,), extra = self.mesh.axis_names, -len(self.weight) % self.mesh.size
+        per_row = {name: inputs[name] for name in self.table.layout.per_row}
+        lengthened = np.pad(np.arange(len(self.weight)), (0, extra))
+        offset = None if self.offset is None else self.offset[lengthened]
+        per_row = self.table.layout.row_inputs(per_row, lengthened) if extra else per_row
+
+        def local(y: jax.Array, by_row: Any, shared: Inputs) -> jax.Array:
+            weight, offset, per_row = by_row
+            part = replace(self, table=replace(self.table, y=y), weight=weight, offset=offset)
+            return jax.lax.psum(part._sum({**shared, **per_row})[0], axis)
+
+        specs = PartitionSpec(None, axis), PartitionSpec(axis), PartitionSpec()
+        summed = jax.shard_map(
+            local, mesh=self.mesh, in_specs=specs, out_specs=specs[2], check_vma=False
+        )
+        by_row = (np.pad(self.weight, (0, extra)), offset, per_row)
+        shared = {name: value for name, value in inputs.items() if name not in per_row}
+        return summed(self.table.y[:, lengthened], by_row, shared), jnp.asarray(True)
+
+    def _evaluate(self, inputs: Inputs, temperature: jax.Array) -> tuple[jax.Array, jax.Array]:
+        total, finite = (self._sum if self.mesh is None else self._sum_over_devices)(inputs)
+        log_prob = -temperature * total
+        # NUTS would move to +inf and stay there.
+        log_prob = jnp.where(jnp.isfinite(log_prob) & (temperature > 0), log_prob, -jnp.inf)
+        # A Metropolis kernel rejects -inf silently but reports NaN. Just short of overflow, where
+        # only a runaway chain gets, NaN puts the runaway into Goose's error summary.
+        return jnp.where(
+            log_prob > float(jnp.finfo(total.dtype).max) ** 0.8, jnp.nan, log_prob
+        ), finite
+
+    @cached_property
+    def _program(self) -> Program:
+        with jax.core.eval_context():
+            scalar = jax.ShapeDtypeStruct((), float_type())
+            program = stage(self._evaluate, self.input_shapes, scalar)
+            return program if self.mesh is not None else jax.device_put(program)
+
+    def evaluate(self, inputs: Inputs, temperature: Any) -> tuple[jax.Array, jax.Array]:
+        """The log-probability, and whether every log-ratio is finite."""
+        if not isinstance(temperature, jax.Array):
+            temperature = np.asarray(temperature)
+        temperature = temperature.astype(float_type())
+        if self.input_shapes is None:
+            return self._evaluate(inputs, temperature)
+        quick = np.prod(self.table.shape) < _FEW_RATIOS
+        return run(self._program, dict(inputs), temperature, quick=bool(quick))

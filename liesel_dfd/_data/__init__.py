@@ -1,0 +1,1 @@
+"""From users' tables to codes and design matrices."""

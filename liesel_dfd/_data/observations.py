@@ -1,0 +1,140 @@
+"""Checked data, as they sit in a model's state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from .._core.energy import Energy, Layout
+from .._core.spaces import Labels
+from .._jax.program import digest
+
+_RECODE = "For other codings, or to drop incomplete rows, use dfd.encode."
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Observations:
+    """Data that passed the checks.
+
+    As a pytree it has no leaves, so Goose does not copy it for each chain, and what is derived
+    from it can be kept beside it.
+    """
+
+    fingerprint: bytes
+    codes: np.ndarray = field(compare=False, repr=False)
+    """Shape (rows, sites), in the smallest unsigned type."""
+    site_shape: tuple[int, ...]
+    integer: bool
+    derived: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.codes), *self.site_shape)
+
+    def remember(self, key: Any, make: Callable[[], Any]) -> Any:
+        """`make()`, computed once and outside any trace that is open."""
+        key = (key, jax.config.jax_enable_x64)
+        if key not in self.derived:
+            with jax.core.eval_context():
+                self.derived[key] = make()
+        return self.derived[key]
+
+    def __deepcopy__(self, memo: dict) -> "Observations":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"derived": {}}
+
+
+def labels_of(data: Any) -> Labels | None:
+    """The column names that a frame or an encoded table carries."""
+    if isinstance(data, pd.DataFrame):
+        return Labels(tuple(map(str, data.columns)))
+    return getattr(getattr(data, "space", None), "labels", None)
+
+
+def check_same_coding(new: Labels | None, known: Labels | None) -> None:
+    """Refuse a table whose columns or codes mean something else than the model's."""
+    if new is None or known is None or set(new.names) != set(known.names):
+        return
+    if new.names != known.names:
+        raise ValueError(
+            f"The new data have the columns {list(new.names)}, but the model has "
+            f"{list(known.names)}. Put them in the model's order."
+        )
+    for name, now, then in zip(new.names, new.levels or (), known.levels or (), strict=False):
+        if any(level in then and then.index(level) != code for code, level in enumerate(now)):
+            raise ValueError(
+                f"Column {name!r} of the new data is coded as {list(now)}, but the model's as "
+                f"{list(then)}. Pass the model's to dfd.encode as `levels`."
+            )
+
+
+def site_name(site: int, site_shape: tuple[int, ...], labels: Labels | None) -> str:
+    if labels is not None and len(labels.names) == int(np.prod(site_shape)):
+        return f"column {labels.names[site]!r}"
+    if len(site_shape) <= 1:
+        return f"site {site}"
+    return f"site {tuple(map(int, np.unravel_index(site, site_shape)))}"
+
+
+def as_numbers(data: Any) -> np.ndarray:
+    """The data as a NumPy array, with nothing wrapped or rounded."""
+    if isinstance(data, pd.DataFrame | pd.Series):
+        frame = pd.DataFrame(data).convert_dtypes()
+        if all(pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes):
+            floats = data.to_numpy(float, na_value=np.nan)
+            whole = np.all(np.abs(floats) < 2**31) and np.all(floats % 1 == 0)
+            return floats.astype(np.int32) if whole else floats
+    values = np.asarray(data)
+    if values.dtype.kind not in "biuf":
+        raise ValueError(
+            f"The data must be numbers, but got values of type {values.dtype}. {_RECODE}"
+        )
+    return np.where(data.mask, np.nan, values) if np.ma.is_masked(data) else values
+
+
+def _first(cells: np.ndarray) -> tuple[int, int]:
+    return divmod(int(cells.argmax()), cells.shape[1])
+
+
+def observe(data: Any, energy: Energy, labels: Labels | None) -> Observations:
+    """Check that the data are whole numbers in the energy's space."""
+    values = as_numbers(data)
+    if values.ndim == 0 or values.size == 0:
+        raise ValueError(
+            "The data need at least one observation along axis 0 and one site, as in shape "
+            f"(rows, sites), but have shape {values.shape}."
+        )
+    site_shape, space = values.shape[1:], energy.space
+    flat = values.reshape(len(values), -1)
+    if isinstance(space.highest, tuple) and len(space.highest) != flat.shape[1]:
+        raise ValueError(
+            f"{space!r} describes {len(space.highest)} sites, but data of shape {values.shape} "
+            f"have {flat.shape[1]}. Axis 0 must run over observations: are the data transposed?"
+        )
+    active = energy.active(Layout(site_shape, frozenset(), True))
+    if active is not True:
+        flat = np.where(active.T, flat, 0)
+
+    def refuse(row: int, site: int | None, why: str) -> ValueError:
+        if site is None:
+            return ValueError(f"Row {row} of the data is outside the space: {why}.")
+        place = f"row {row}, {site_name(site, site_shape, labels)}"
+        return ValueError(f"The data hold {flat[row, site]} at {place}, but {why}. {_RECODE}")
+
+    if flat.dtype.kind == "f":
+        missing = np.isnan(flat)
+        if missing.any():
+            counts = f"{missing.sum()} cells in {missing.any(axis=1).sum()} rows"
+            raise refuse(*_first(missing), f"missing values ({counts}) cannot be used")
+        if (fractional := flat != np.round(flat)).any():
+            raise refuse(*_first(fractional), "every value must be a whole number")
+    if problem := space.problem(flat):
+        raise refuse(*problem)
+    codes = flat.astype(np.min_scalar_type(int(flat.max())))
+    return Observations(digest(codes), codes, site_shape, values.dtype.kind != "f")

@@ -1,0 +1,1 @@
+"""Running chains on threads and devices."""

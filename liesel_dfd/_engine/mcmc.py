@@ -1,0 +1,179 @@
+"""`LieselMCMC`: Goose's interface on top of the engine that shares data between chains."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import liesel.goose as gs
+import liesel.model as lsl
+import numpy as np
+from jax.sharding import Mesh
+
+from .._jax.memory import require_memory
+from .._jax.program import compiled, digest
+from .._model.graph import is_sampled, key_of
+from .._model.nodes import LossNode, loss_nodes
+from .engine import Engine, Job
+from .placement import Devices, Shard, Threads, mesh_for
+
+# Above this size, a float32 log-probability is too coarse to be summed as it is.
+_LARGE_LOG_PROB = 1e5
+
+
+@dataclass
+class LieselMCMC(gs.LieselMCMC):
+    """A drop-in `gs.LieselMCMC` that holds the data once and uses all cores or devices.
+
+    It runs any Goose kernels. A second run on data of the same shape, or at another
+    temperature, compiles nothing.
+
+    Parameters
+    ----------
+    model, which
+        As in `gs.LieselMCMC`.
+    shard
+        What to spread over several devices or hosts: ``"chains"``, or the ``"rows"`` of the
+        data if they are too large for one. Under `jax.distributed`, every process runs the
+        same program and gets all the results.
+
+    Examples
+    --------
+    >>> model = lsl.Model([dfd.response(dfd.CMP(), np.arange(200) % 5)])
+    >>> _ = dfd.calibrate(model)
+    >>> dfd.attach_nuts(model)
+    >>> results = dfd.LieselMCMC(model).run_for_epochs(
+    ...     seed=1, num_chains=2, adaptation=200, posterior=100
+    ... )
+    >>> results.get_posterior_samples()["dispersion"].shape
+    (2, 100)
+    """
+
+    shard: Shard = "chains"
+
+    def get_engine_builder(
+        self, seed: int, num_chains: int, apply_jitter: bool = True
+    ) -> gs.EngineBuilder:
+        if self.shard not in ("chains", "rows"):
+            raise ValueError(f'`shard` must be "chains" or "rows", but got {self.shard!r}.')
+        for node in loss_nodes(self.model):
+            node.require_ready()
+        self.validate_inference_specs()
+        builder = _Builder(seed, num_chains, self.model, self.shard)
+        builder.set_model(gs.LieselInterface(self.model))
+        builder.set_initial_values(self.model.state)
+        for kernel in self.get_kernel_list():
+            builder.add_kernel(kernel)
+        if apply_jitter:
+            builder.set_jitter_fns(self.get_jitter_functions())
+        return builder
+
+
+class _Builder(gs.EngineBuilder):
+    def __init__(self, seed: int, num_chains: int, model: lsl.Model, shard: Shard) -> None:
+        super().__init__(seed, num_chains)
+        self._graph, self._chains, self._shard = model, num_chains, shard
+
+    def set_model(self, model: Any) -> None:
+        self._interface = model
+
+    def set_initial_values(self, model_state: Any, multiple_chains: bool = False) -> None:
+        self._shared, self._own = model_state, {}
+        if multiple_chains:
+            self._shared = jax.tree.map(lambda leaf: leaf[0], model_state)
+            stacked = {name: np.asarray(model_state[name].value) for name in self._value_names()}
+            self._own = {k: v for k, v in stacked.items() if v.ndim and (v != v[0]).any()}
+
+    def _value_names(self) -> list[str]:
+        return [name for name, node in self._graph.nodes.items() if isinstance(node, lsl.Value)]
+
+    @property
+    def model_state(self) -> Any:
+        raise AttributeError("This builder keeps no state for each chain. Use model.state.")
+
+    def _starting_positions(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        graph, keys = self._graph, [key for kernel in self.kernels for key in kernel.position_keys]
+        if not keys:
+            raise ValueError("No variable has a kernel. Call dfd.attach_nuts(model) first.")
+        if repeated := {key for key in keys if keys.count(key) > 1}:
+            raise RuntimeError(f"The position keys {sorted(repeated)} are claimed by two kernels.")
+        moving = [key for key in keys if key not in graph.vars or graph.vars[key].strong]
+        moving += [name for name, var in graph.vars.items() if is_sampled(var)]
+        positions, own = {}, dict(self._own)
+        for key, value in self._interface.extract_position(moving, self._shared).items():
+            name = graph.vars[key].value_node.name if key in graph.vars else key
+            positions[key] = own.pop(name, np.stack([np.asarray(value)] * self._chains))
+        for key, jitter in (self.jitter_fns.value or {}).items():
+            seeds = rng.integers(2**32, size=(self._chains, 2), dtype=np.uint32)
+            values = positions[key]
+            positions[key] = np.array(list(map(jitter, seeds, values)), values.dtype)
+        return positions | own
+
+    def build(self) -> Engine:
+        rng = np.random.default_rng(list(digest(self.engine_seed)))
+        positions = self._starting_positions(rng)
+        parts: list[Any] = [*self.kernels, *self.quantity_generators]
+        for i, part in enumerate(parts):
+            if not part.has_model():
+                part.set_model(self._interface)
+            part.identifier = part.identifier or f"kernel_{i:02d}"
+        recorded = [key for kernel in self.kernels for key in kernel.position_keys]
+        recorded = [
+            k for k in recorded + self.positions_included if k not in self.positions_excluded
+        ]
+        self._require_room(recorded)
+
+        mesh = mesh_for(self._shard, self._chains)
+        split = mesh if self._shard == "rows" else None
+        shared, rows = dict(self._shared), set()
+        first = {key: value[0] for key, value in positions.items()}
+        for node in loss_nodes(self._graph):
+            # A recorded log-probability must be the true one, without an offset.
+            centre = None if {node.name, *self._graph.model_nodes} & {*recorded} else first
+            rows |= self._fit_to_devices(node, shared, centre, split)
+        # A loss that was reduced to its distinct terms has no rows left to split.
+        mesh = mesh if rows else mesh_for("chains", self._chains)
+        nodes = self._graph.nodes
+        job = Job(
+            self._interface,
+            shared,
+            self.kernels,
+            self.quantity_generators,
+            recorded,
+            self.store_kernel_states,
+            self.minimize_transition_infos,
+            [name for name in self._value_names() if {name, key_of(nodes[name])}.isdisjoint(first)],
+        )
+        runner = Threads if mesh is None else partial(Devices, mesh=mesh, rows=rows)
+        return Engine(job, positions, self.epochs, rng, runner, self.show_progress)
+
+    def _require_room(self, recorded: list[str]) -> None:
+        values = self._interface.extract_position(recorded, self._shared).values()
+        draws = self._chains * sum(epoch.duration / epoch.thinning for epoch in self.epochs)
+        require_memory(
+            2.0 * draws * sum(np.asarray(value).nbytes for value in values),
+            f"Keeping {draws:,.0f} draws of {', '.join(recorded)}",
+            "Use fewer draws, thinning, or positions_excluded.",
+        )
+
+    def _fit_to_devices(
+        self, node: LossNode, shared: dict[str, Any], centre: dict | None, mesh: Mesh | None
+    ) -> set[int]:
+        """Put a version of the node's data into the state whose loss is centred and split."""
+        state = shared[node.data_node.name]
+        seen, inputs = state.value, node.input_values()
+        plain = total = node.total(seen, inputs)
+        large = (
+            plain.table.counts.sum() * plain.table.layout.sites * node.temperature > _LARGE_LOG_PROB
+        )
+        if centre is not None and large:
+            losses = compiled(lambda at: plain.unit_losses(node.loss_inputs(at))[0], centre)(centre)
+            total = replace(total, offset=np.nan_to_num(np.asarray(losses), posinf=0, neginf=0))
+        if mesh is not None and total.table.terms is None and total.stretch is None:
+            total = replace(total, mesh=mesh)
+        if total is not plain:
+            derived = {k: total if v is plain else v for k, v in seen.derived.items()}
+            shared[node.data_node.name] = state._replace(value=replace(seen, derived=derived))
+        return (
+            {len(total.weight) + -len(total.weight) % mesh.size} if total.mesh and mesh else set()
+        )

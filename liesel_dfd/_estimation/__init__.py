@@ -1,0 +1,1 @@
+"""Minima of losses and modes of posteriors."""

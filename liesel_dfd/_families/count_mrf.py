@@ -1,0 +1,67 @@
+"""Networks of counts."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from .._core.energy import Inputs, Layout
+from .._core.spaces import Counts, Space
+from .._jax.arrays import AnyArray
+from .base import Accepts, by_site, log_factorial_ratio
+from .cmp import CMP, tails_fall
+from .network import Network
+
+
+@dataclass(frozen=True, eq=False)
+class CountMRF(Network):
+    r"""The Poisson and CMP graphical models of Matsubara et al. (2024).
+
+    .. math:: \log q(y) = \sum_g (h_g y_g - \nu_g \log y_g!) - \sum_{g<h} R_{gh} y_g y_h
+
+    Inputs: ``field`` h, of shape (sites,) or (rows, sites); ``repulsion`` R, in the forms that
+    `Ising` takes for a coupling; ``dispersion`` ν, one number or one for each site. Without
+    ``dispersion`` ν is 1: the Poisson graphical model.
+
+    q has a normaliser only if no repulsion is negative, so the model cannot express positive
+    dependence. Texts that add the pair term report -R.
+
+    Parameters
+    ----------
+    edges
+        As in `Ising`.
+    """
+
+    coupling_name: ClassVar[str] = "repulsion"
+
+    @property
+    def space(self) -> Space:
+        return Counts()
+
+    def accepts(self, site_shape: tuple[int, ...]) -> dict[str, Accepts]:
+        sites = self.vector_size(site_shape)
+        return {
+            "field": Accepts([(sites,), ()], [(sites,), (1,)]),
+            "repulsion": self.accepts_coupling(sites),
+            "dispersion": Accepts([(sites,), ()], required=False),
+        }
+
+    def log_q(
+        self, y: jax.Array, field: AnyArray, repulsion: AnyArray, dispersion: AnyArray = 1.0
+    ) -> jax.Array:
+        return CMP().log_q(y, field, dispersion) - self.pair_sum(y, repulsion)
+
+    def log_ratios(
+        self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
+    ) -> jax.Array:
+        inputs = {"dispersion": 1.0, **inputs}
+        field = by_site("field", inputs, layout, blocks)
+        log_rate = field - self.pull(y, inputs["repulsion"], blocks)
+        factorials = log_factorial_ratio(y[blocks], shift, layout)
+        return shift * log_rate - by_site("dispersion", inputs, layout, blocks) * factorials
+
+    def normalisable(self, inputs: Inputs) -> AnyArray:
+        repulsion = jnp.asarray(inputs["repulsion"])
+        repels = jnp.all((jnp.triu(repulsion, 1) if repulsion.ndim == 2 else repulsion) >= 0)
+        return repels & tails_fall(inputs["field"], inputs.get("dispersion", 1.0))

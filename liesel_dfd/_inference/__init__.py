@@ -1,1 +1,0 @@
-"""Estimation, calibration, kernels and the sampling engine."""

@@ -1,0 +1,63 @@
+"""Small helpers for NumPy and JAX arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+type AnyArray = Any
+"""A NumPy or JAX array, or a tracer of one."""
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any array in the pytree is a tracer, so that its value cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def float_type() -> np.dtype:
+    """float32, or float64 where JAX has it switched on."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def times(matrix: Any, vector: Any) -> Any:
+    """matrix @ vector. On a CPU, XLA runs this form up to twenty times as fast."""
+    return (matrix * vector).sum(-1)
+
+
+def flatten(position: Mapping[str, Any], names: Mapping[str, tuple[int, ...]]) -> Any:
+    return jnp.concatenate([jnp.ravel(position[name]) for name in names])
+
+
+def unflatten(flat: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    """Split the last axis of a NumPy or JAX array into named arrays."""
+    position, start = {}, 0
+    for name, shape in shapes.items():
+        size = int(np.prod(shape))
+        position[name] = flat[..., start : start + size].reshape((*flat.shape[:-1], *shape))
+        start += size
+    return position
+
+
+def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows of a matrix, and for each row its position among them."""
+    rows = np.ascontiguousarray(rows)
+    as_bytes = rows.view(np.dtype((np.void, rows.itemsize * rows.shape[1]))).ravel()
+    _, first, position = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return rows[first], position
+
+
+def padded(rows: np.ndarray, most: int) -> np.ndarray:
+    """Repeat the first row up to a round length, so that new data reuse compiled code."""
+    length = min(most, max(64, 1 << (len(rows) - 1).bit_length()))
+    return np.concatenate([rows, np.repeat(rows[:1], length - len(rows), axis=0)])
+
+
+def as_key(seed: Any) -> jax.Array:
+    """A typed PRNG key, from a whole number or from a key of either style."""
+    if isinstance(seed, int | np.integer):
+        return jax.random.key(seed)
+    if not hasattr(seed, "dtype"):
+        raise TypeError(f"`seed` must be a whole number or a PRNG key, but got {seed!r}.")
+    return jax.random.wrap_key_data(seed) if seed.dtype == np.uint32 else seed

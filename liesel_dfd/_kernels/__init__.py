@@ -1,0 +1,1 @@
+"""Goose kernels, and the helpers that attach them."""

@@ -1,0 +1,104 @@
+"""The scaling in which NUTS runs: it starts from the curvature and learns from draws.
+
+The estimator is that of nutpie: the matrix that makes draws and gradients look alike, which is
+exact for a normal posterior. BlackJAX's version shrinks towards a diagonal; this one shrinks
+towards the scaling so far, pools all chains, and runs in NumPy so that nothing is compiled.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from .._estimation.matrices import equilibrate
+from .._jax.arrays import AnyArray, times
+
+# With more parameters than this, only `_LOW_RANK` directions get a scale of their own.
+_FULL_RANK = 600
+_LOW_RANK = 200
+# What the scaling so far is worth, in draws, at the least.
+_PRIOR_DRAWS = 5
+
+
+class Metric(NamedTuple):
+    """The map z -> scale * (z + axes @ ((lengths - 1) * (axes.T @ z)))."""
+
+    scale: AnyArray
+    axes: AnyArray
+    """Orthonormal columns."""
+    lengths: AnyArray
+
+    def _turned(self, z: AnyArray, lengths: AnyArray) -> AnyArray:
+        if isinstance(z, np.ndarray):
+            return z + ((z @ self.axes) * (lengths - 1)) @ self.axes.T
+        return z + times(self.axes, (self.axes * z[:, None]).sum(0) * (lengths - 1))
+
+    def stretch(self, z: AnyArray) -> AnyArray:
+        return self.scale * self._turned(z, self.lengths)
+
+    def shrink(self, x: AnyArray) -> AnyArray:
+        return self._turned(x / self.scale, 1 / self.lengths)
+
+    def pull_back(self, slope: AnyArray) -> AnyArray:
+        """A gradient with respect to z, from one with respect to x."""
+        return self._turned(slope * self.scale, self.lengths)
+
+    def push_slope(self, slope: AnyArray) -> AnyArray:
+        """The inverse of `pull_back`."""
+        return self._turned(slope, 1 / self.lengths) / self.scale
+
+
+def _most_uneven(scale: np.ndarray, axes: np.ndarray, lengths: np.ndarray, rank: int) -> Metric:
+    kept = np.argsort(-np.abs(np.log(lengths)))[:rank]
+    return Metric(scale, axes[:, kept], lengths[kept])
+
+
+def from_curvature(curvature: np.ndarray, diagonal: bool = False) -> Metric:
+    """The scaling of a normal distribution with this precision matrix or diagonal."""
+    size = len(curvature)
+    rank = 0 if diagonal else size if size <= _FULL_RANK else _LOW_RANK
+    if curvature.ndim == 1 or diagonal:
+        root = np.sqrt(curvature) if curvature.ndim == 1 else equilibrate(curvature)[0]
+        return Metric(1 / root, np.eye(size, rank), np.ones(rank))
+    root, unit = equilibrate(curvature)
+    values, axes = linalg.eigh(unit, driver="evd")
+    values = np.where(np.abs(values) > 1e-7, np.abs(values), 1)
+    middle = 1.0 if len(root) <= _FULL_RANK else np.median(values)
+    return _most_uneven(1 / root / np.sqrt(middle), axes, np.sqrt(middle / values), rank)
+
+
+def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    values, vectors = linalg.eigh(matrix, driver="evd")
+    return (vectors * values**exponent) @ vectors.T
+
+
+def learn(metric: Metric, draws: np.ndarray, slopes: np.ndarray) -> Metric:
+    """A better scaling, from draws and the log-density's gradients at them."""
+    size, rank = metric.axes.shape
+    draws, slopes = draws - draws.mean(0), slopes - slopes.mean(0)
+    if not (np.isfinite(slopes).all() and draws.any(0).all()):
+        return metric
+
+    # First each parameter's own scale, against what the scaling so far expects.
+    loadings = metric.axes**2
+    spread = np.sum((draws / metric.scale) ** 2, 0) / (1 + loadings @ (metric.lengths**2 - 1))
+    steepness = np.sum((slopes * metric.scale) ** 2, 0) / (1 + loadings @ (metric.lengths**-2 - 1))
+    ratio = (spread + _PRIOR_DRAWS) / (steepness + _PRIOR_DRAWS)
+    metric = metric._replace(scale=metric.scale * ratio**0.25)
+    if rank == 0:
+        return metric
+
+    # Then the rest, within the directions that the draws and the old axes span.
+    z, g = metric.shrink(draws), metric.pull_back(slopes)
+    span = metric.axes
+    if rank < size:
+        span = linalg.qr(np.hstack([span, z.T, g.T]), mode="economic")[0]
+    z, g, old = z @ span, g @ span, metric.axes.T @ span
+    prior = max(_PRIOR_DRAWS, size) * np.eye(span.shape[1])
+    root = _power(g.T @ g + prior, 0.5)
+    inverse_root = linalg.inv(root)
+    update = inverse_root @ _power(root @ (z.T @ z + prior) @ root, 0.5) @ inverse_root
+    so_far = np.eye(span.shape[1]) + (old.T * (metric.lengths - 1)) @ old
+    variances, rotation = linalg.eigh(so_far @ update @ so_far, driver="evd")
+    lengths = np.sqrt(np.maximum(variances, 1e-12))
+    return _most_uneven(metric.scale, span @ rotation, lengths, rank)

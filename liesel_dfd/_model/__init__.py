@@ -1,0 +1,1 @@
+"""Losses and priors as parts of a Liesel graph."""

@@ -1,0 +1,50 @@
+"""Names for the entries of parameters, from the columns and levels of the data."""
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from .._core.spaces import Labels
+from .graph import upstream
+from .nodes import LossNode
+
+
+def site_labels(node: LossNode) -> Labels:
+    """The names of a node's sites, or their numbers if they have none."""
+    sites = node.observations.codes.shape[1]
+    if node.labels is not None and len(node.labels.names) == sites:
+        return node.labels
+    return Labels(tuple(map(str, range(sites))))
+
+
+def variable_labels(nodes: Iterable[LossNode]) -> dict[str, list[list[str]]]:
+    """By variable name, a label for each position along each axis.
+
+    A variable's own ``info["labels"]`` comes first. Otherwise an input is labelled by its
+    energy, and passes that on to the variables of the same shape from which it is calculated.
+    """
+    labels: dict[str, list[list[str]]] = {}
+    for node in nodes:
+        seen = node.observations
+        per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
+        for name, source in node.energy_inputs.items():
+            shape = np.shape(source.value)[name in per_row :]
+            axes = node.energy.input_labels(name, shape, site_labels(node))
+            for var in {above.var for above in upstream([source]) if above.var}:
+                if "labels" in var.info:
+                    labels[var.name] = [list(map(str, axis)) for axis in var.info["labels"]]
+                elif (
+                    axes
+                    and np.shape(var.value) == shape
+                    and (var is source.var or name not in per_row)
+                ):
+                    labels.setdefault(var.name, axes)
+    return labels
+
+
+def entry_labels(shape: tuple[int, ...], axes: list[list[str]] | None) -> list[str]:
+    """One label for each entry of an array, in the order of `numpy.ravel`."""
+    if axes is None or tuple(map(len, axes)) != tuple(shape):
+        axes = [list(map(str, range(size))) for size in shape]
+    return [", ".join(entry) for entry in itertools.product(*axes)]

@@ -1,0 +1,400 @@
+"""The loss nodes. Saved models name these classes and their attributes."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import liesel.model as lsl
+import numpy as np
+
+from .._core.correction import Correction
+from .._core.energy import Energy, Inputs, Layout
+from .._core.log_q import LogQ
+from .._core.losses import ConditionalLoss, FisherLoss, LogisticLoss, Loss
+from .._core.spaces import Counts, Labels, Space
+from .._core.summed_loss import SummedLoss
+from .._data.observations import Observations, as_numbers, check_same_coding, labels_of, observe
+from .._jax.arrays import flatten, float_type, is_traced, unflatten
+from .graph import evaluate, is_sampled, key_of, upstream
+from .hidden_nodes import DataNode, WatchNode
+from .liesel_internals import forget, guard_assignments, value_as_given
+from .neighbour_check import check_neighbours
+from .not_calibrated import NotCalibratedError, refuse_when_used
+from .predictive import Predictive
+
+
+def _checked_temperature(value: Any) -> Any:
+    if not is_traced(value):
+        number = np.asarray(value)
+        if number.shape != () or number.dtype.kind not in "iuf" or not 0 < number < np.inf:
+            raise ValueError(
+                f"The temperature must be one positive, finite number, but got {value!r}. Leave "
+                "it out and call dfd.calibrate(model) to have it chosen."
+            )
+    return value
+
+
+class LossNode(lsl.Dist):
+    """A distribution node whose log-probability is -temperature x a summed loss.
+
+    Parameters
+    ----------
+    log_q
+        A family, or a JAX function ``log_q(y, **inputs)`` that gives the unnormalised
+        log-probability of one observation. Axis 0 of the data runs over observations.
+    space
+        The values that the sites take. A family knows its own.
+    temperature
+        A positive number or a variable. Leave it out and call `calibrate`.
+    per_row
+        The inputs of a `log_q` whose first axis runs over observations. A family tells them
+        from their shapes.
+    **inputs
+        The parameters of `log_q`: numbers, arrays or Liesel variables.
+    """
+
+    loss: ClassVar[Loss]
+
+    def __init__(
+        self,
+        log_q: Energy | Callable[..., jax.Array],
+        *,
+        space: Space | None = None,
+        temperature: Any = None,
+        per_row: str | Iterable[str] = (),
+        _name: str = "",
+        **inputs: Any,
+    ) -> None:
+        self.energy = _energy_of(log_q, space)
+        self.labels: Labels | None = None if space is None else space.labels
+        self.per_row = frozenset([per_row] if isinstance(per_row, str) else per_row)
+        self.correction: Correction | None = None
+        self._data: DataNode | None = None
+        self._watch: WatchNode | None = None
+        if self.loss.conditional and isinstance(self.energy.space, Counts):
+            raise ValueError(
+                "Pseudolikelihood needs a finite space, but got Counts(). Use dfd.LogisticRatio."
+            )
+        if not self.per_row <= set(inputs):
+            raise ValueError(
+                f"per_row names {sorted(self.per_row)}; the inputs are {list(inputs)}."
+            )
+        if isinstance(temperature, lsl.Var | lsl.Node):
+            _checked_temperature(1.0 if temperature.value is None else temperature.value)
+            inputs["temperature"] = temperature
+        elif temperature is not None:
+            inputs["temperature"] = lsl.Var.new_value(1.0 * _checked_temperature(temperature))
+        super().__init__(Predictive, _name=_name)
+        self.set_inputs(**inputs)
+
+    @property
+    def at(self) -> lsl.Node | None:
+        return super().at
+
+    @at.setter
+    def at(self, at: lsl.Node | None) -> None:
+        if at is not None and at.var is not None:
+            self._adopt(at.var)
+        if at is None and self.at is not None and self.at.var is not None:
+            guard_assignments(self.at.var, None)
+            # The variable holds bare codes, so a node that takes this one's place needs these.
+            self.at.var.info["site_labels"] = self.labels
+        for node in filter(None, [self._data, self._watch]):
+            forget(node)
+        self.correction = self._watch = None
+        self._data = None if at is None else DataNode(self, self.name and f"{self.name}_data")
+        lsl.Dist.at.fset(self, at)  # type: ignore[attr-defined]
+
+    def _adopt(self, var: lsl.Var) -> None:
+        given = value_as_given(var)
+        self.labels = self.labels or labels_of(given) or getattr(var, "info", {}).get("site_labels")
+        # Inside a model, an error here would leave the old node half removed. The update raises.
+        if var.model is None and given is not None and not is_traced(given):
+            observe(given, self.energy, self.labels)
+        if var.strong:
+            alone = partial(self._checked_data, with_inputs=False)
+            guard_assignments(var, self._checked_data, alone=alone)
+        temperature = self.kwinputs["temperature"].var if "temperature" in self.kwinputs else None
+        if temperature is not None and temperature.strong and not temperature.parameter:
+            guard_assignments(temperature, _checked_temperature)
+            if var.name and not temperature.name:
+                temperature.name = f"{var.name}_temperature"
+
+    def _checked_data(self, data: Any, with_inputs: bool = True) -> Any:
+        """Refuse bad data before they replace the old."""
+        if is_traced(data):
+            return data
+        if self.at is not None and data is self.at.value:
+            return data
+        check_same_coding(labels_of(data), self.labels)
+        seen = observe(data, self.energy, self.labels)
+        if with_inputs and self.model is not None and self.model.auto_update:
+            inputs = self.input_values()
+            if not is_traced(inputs):
+                self._check_together(seen, inputs)
+        return as_numbers(data)
+
+    @property
+    def per_obs(self) -> bool:
+        return False
+
+    @per_obs.setter
+    def per_obs(self, per_obs: bool) -> None:
+        if per_obs:
+            raise ValueError(
+                f"{type(self).__name__} is a loss, not a log-likelihood, so gs.loo and other "
+                "pointwise criteria would mislead. Use dfd.pointwise_loss for the loss of each "
+                "row, and dfd.cross_validate to compare models."
+            )
+
+    def all_input_nodes(self) -> tuple[lsl.Node, ...]:
+        return (*super().all_input_nodes(), *filter(None, [self._data, self._watch]))
+
+    @property
+    def observations(self) -> Observations:
+        """The checked data."""
+        if self._data is None:
+            raise RuntimeError(f"{self!r} has no data. Pass it to lsl.Var.new_obs(data, node).")
+        if self._data.outdated:
+            self._data.update()
+        return self._data.value
+
+    @property
+    def data_node(self) -> lsl.Node:
+        assert self._data is not None
+        return self._data
+
+    @property
+    def title(self) -> str:
+        """What messages call this node."""
+        return f"the {type(self).__name__} node of {self.var.name if self.var else self.name!r}"
+
+    @property
+    def energy_inputs(self) -> dict[str, lsl.Node]:
+        """The input nodes of the energy, which are all but the temperature."""
+        return {name: node for name, node in self.kwinputs.items() if name != "temperature"}
+
+    def input_values(self, position: Inputs | None = None) -> dict[str, Any]:
+        """The energy's inputs, at the current values or with those in `position`."""
+        values = evaluate(self.energy_inputs, position or {})
+        return {k: v if isinstance(v, jax.Array) else jnp.asarray(v) for k, v in values.items()}
+
+    def layout(self, shape: tuple[int, ...], integer: bool, inputs: Inputs) -> Layout:
+        """Check the inputs' shapes against data of this shape."""
+        shapes = {name: np.shape(value) for name, value in inputs.items()}
+        per_row = self.energy.per_row(shape, shapes) | self.per_row
+        for name in per_row:
+            if shapes[name][:1] != shape[:1]:
+                raise ValueError(
+                    f"`{name}` has one entry per row, but its shape is {shapes[name]} and the "
+                    f"data's is {shape}. To change both, set model.auto_update = False first."
+                )
+        layout = Layout(shape[1:], frozenset(per_row), False)
+        # Powers and products of unbounded counts would wrap around as integers.
+        if integer and self.energy.space.highest is None:
+            integer = not self.energy.takes_floats(layout, inputs)
+        return layout._replace(integer=integer)
+
+    def total(self, seen: Observations, inputs: Inputs, corrected: bool = True) -> SummedLoss:
+        """The summed loss on these data, for inputs of these shapes."""
+        inputs = dict(inputs)
+        shapes = tuple((name, v.shape, v.dtype) for name, v in inputs.items())
+        stretched = corrected and self.correction is not None and self.correction.rows is not None
+        correction = self.correction if stretched and self._calibrated_on(seen) else None
+
+        def make() -> SummedLoss:
+            layout = self.layout(seen.shape, seen.integer, inputs)
+            return SummedLoss.of(self.energy, self.loss, layout, seen.codes, inputs, correction)
+
+        return seen.remember((self.energy, self.loss, shapes, correction), make)
+
+    def _check_together(self, seen: Observations, inputs: Inputs) -> None:
+        def check() -> None:
+            self.layout(seen.shape, seen.integer, inputs)
+            self.energy.check(seen.codes, inputs)
+            check_neighbours(self.total(seen, inputs), inputs, self.labels)
+
+        seen.remember("checked", check)
+        fixed = {
+            name: inputs[name]
+            for name, node in self.energy_inputs.items()
+            if not any(n.var and (n.var.parameter or is_sampled(n.var)) for n in upstream([node]))
+        }
+        self.energy.check(seen.codes, fixed)
+
+    def _calibrated_on(self, seen: Observations | None) -> bool:
+        if self.correction is None or self._watch is None or seen is None:
+            return False
+        return seen.fingerprint == self.correction.data and self._watch.value is not None
+
+    def _why_not_ready(self) -> str | None:
+        if self.observations is None and self.correction is not None:
+            return (
+                f"The calibration of {self.title} holds for its own data, not for data that "
+                "change inside a compiled program, as in gs.optim_flat. Use dfd.minimize, or a "
+                "node with a temperature."
+            )
+        if self.observations is None and self.loss.conditional and not self.energy.space.highest:
+            return (
+                f"The data of {self.title} change inside a compiled program, as in gs.optim_flat, "
+                "so its full conditionals have no known length. Use dfd.LogisticRatio."
+            )
+        if self.correction is not None and not self._calibrated_on(self.observations):
+            return (
+                f"The calibration of {self.title} is stale: its data, covariates or fixed inputs "
+                "have changed. Call dfd.calibrate(model) again."
+            )
+        if self.correction is None and "temperature" not in self.kwinputs:
+            return (
+                f"There is no temperature on {self.title}, so it cannot be sampled. Call "
+                "dfd.calibrate(model) first, or give the node a temperature."
+            )
+        return None
+
+    def require_ready(self) -> None:
+        """Raise `NotCalibratedError` unless the node has a temperature that fits its data."""
+        if message := self._why_not_ready():
+            raise NotCalibratedError(message)
+
+    def set_correction(self, correction: Correction) -> None:
+        assert self.model is not None
+        self.correction = correction
+        self._watch = self._watch or WatchNode(self, f"{self.name}_watch")
+        self.model.update_graph()
+
+    def update(self) -> "LossNode":
+        seen, inputs = self.observations, self.input_values()
+        traced = seen is None or is_traced(inputs)
+        if not traced:
+            self._check_together(seen, inputs)
+        if message := self._why_not_ready():
+            assert self.at is not None
+            value = refuse_when_used(message, (inputs, self.at.value)) if traced else -np.inf
+            self.state = lsl.NodeState(jnp.asarray(value, float), False)
+            return self
+        inputs = inputs if self.correction is None else self.loss_inputs({})
+        self.state = lsl.NodeState(self._log_prob(seen, inputs, self.temperature), False)
+        return self
+
+    @property
+    def temperature(self) -> Any:
+        """The temperature in use: that of the calibration, or else the one given."""
+        if self.correction is None:
+            self.require_ready()
+            return _checked_temperature(self.kwinputs["temperature"].value)
+        # As a JAX array it is an argument of compiled programs, not part of their code.
+        with jax.core.eval_context():
+            return jax.device_put(float_type().type(self.correction.temperature))
+
+    def loss_inputs(self, position: Inputs) -> dict[str, Any]:
+        """The inputs at which the loss is evaluated, which calibration may have stretched."""
+        if self.correction is None or self.correction.shapes is None:
+            return self.input_values(position)
+        stretch, shapes = self.correction.stretch, self.correction.shapes
+        assert stretch is not None
+        above = {key_of(node): node for node in upstream(self.energy_inputs.values(), shapes)}
+        values = evaluate({name: above[name] for name in shapes}, position)
+        moved = unflatten(stretch(flatten(values, shapes)), shapes)
+        return self.input_values(
+            {**position, **{k: v.astype(values[k].dtype) for k, v in moved.items()}}
+        )
+
+    def _log_prob(self, seen: Observations | None, inputs: Inputs, temperature: Any) -> jax.Array:
+        if seen is not None:
+            return self.total(seen, inputs).evaluate(inputs, temperature)[0]
+        assert self.at is not None
+        y = self.at.value
+        layout = self.layout(y.shape, not jnp.issubdtype(y.dtype, jnp.floating), inputs)
+        return SummedLoss.of_traced(self.energy, self.loss, layout, y).evaluate(
+            inputs, temperature
+        )[0]
+
+    def init_dist(self) -> Any:
+        """An object that Liesel's `sample` and `simulate` can draw from."""
+        seen, inputs = self.observations, self.input_values()
+        layout = self.layout(seen.shape, seen.integer, inputs)
+        return Predictive(self.energy, layout, seen.codes, inputs)
+
+
+def _energy_of(log_q: Any, space: Space | None) -> Energy:
+    if space is not None and not isinstance(space, Space):
+        raise TypeError(f"`space` must be a space such as dfd.Binary(), but got {space!r}.")
+    if isinstance(log_q, Energy):
+        return log_q if space is None else log_q.on(space)
+    if isinstance(log_q, type) or not callable(log_q):
+        raise TypeError(
+            "The first argument must be a function log_q(y, ...) or a family such as "
+            f"dfd.Ising(), with its parentheses, but got {log_q!r}."
+        )
+    if space is None:
+        raise TypeError("A log_q needs a space, such as space=dfd.Binary() or space=dfd.Counts().")
+    return LogQ(log_q, space)
+
+
+class DFD(LossNode):
+    r"""The discrete Fisher divergence of Matsubara, Knoblauch, Briol and Oates (2024).
+
+    With y⁻ and y⁺ the observation with one site lowered or raised, r = q(y⁻)/q(y) and
+    s = q(y)/q(y⁺), the log-probability is -temperature x the sum of :math:`r^2 - 2s` over
+    observations and sites. It is not bounded below, and has no minimum on many data sets: see
+    `IllPosedError`. The parameters are those of `LossNode`.
+
+    Examples
+    --------
+    >>> alpha = lsl.Var.new_param(jnp.zeros(2), name="alpha")
+    >>> node = dfd.DFD(lambda y, alpha: alpha @ y, space=dfd.Binary(), temperature=0.5, alpha=alpha)
+    >>> model = lsl.Model([lsl.Var.new_obs(np.array([[0, 1], [1, 1]]), node, name="y")])
+    >>> float(model.log_prob)
+    2.0
+    """
+
+    loss = FisherLoss()
+
+
+class LogisticRatio(LossNode):
+    r"""The logistic loss on the DFD's neighbours: :math:`\log(1 + r) + \log(1 + 1/s)`.
+
+    It is bounded below, convex in natural parameters, and defined on unbounded counts. On
+    binary data each flip counts once, so that it equals `Pseudolikelihood`. The parameters are
+    those of `LossNode`.
+    """
+
+    loss = LogisticLoss()
+
+
+class Pseudolikelihood(LossNode):
+    """Besag's pseudolikelihood: minus the log of each site's full conditional, summed.
+
+    It needs a finite space. The parameters are those of `LossNode`.
+    """
+
+    loss = ConditionalLoss()
+
+
+def loss_nodes(model: lsl.Model) -> list[LossNode]:
+    """The loss nodes of a model, brought up to date."""
+    if not isinstance(model, lsl.Model):
+        raise TypeError(f"Expected a model, lsl.Model([y]), but got {model!r}.")
+    model.update()
+    return [node for node in model.nodes.values() if isinstance(node, LossNode)]
+
+
+def loss_node_of(target: lsl.Var | lsl.Model) -> LossNode:
+    """The loss node of a variable, or the only one of a model."""
+    if isinstance(target, lsl.Var):
+        if not isinstance(target.dist_node, LossNode) or target.model is None:
+            raise ValueError(
+                f"{target!r} must have a DFD, LogisticRatio or Pseudolikelihood node, and be part "
+                "of a model that you keep a reference to."
+            )
+        target.model.update()
+        return target.dist_node
+    nodes = loss_nodes(target)
+    if len(nodes) != 1:
+        raise ValueError(
+            f"The model has {len(nodes)} loss nodes. Pass the observed variable that you mean, "
+            "such as model.vars['y']."
+        )
+    return nodes[0]

@@ -1,0 +1,180 @@
+"""The statistics of a predictive check, chosen to suit the space and the shape of the data.
+
+Each is worked out for a stack of data sets, of shape (sets, rows, sites), and treats all sets
+alike. That includes the choice of bins, so the observed set has no special place.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from .._core.energy import Layout
+from .._core.spaces import FixedTotal, Labels
+from .._families.lattice import Lattice
+from .._model.labels import entry_labels, site_labels
+from .._model.nodes import LossNode
+
+_MOST_BINS = 40
+_MOST_LEVELS = 20
+# Past this many sites, pairs are taken within runs of columns, to keep their number the same.
+_ALL_PAIRS_SITES = 300
+_GRID_STEPS = {
+    "horizontal": (0, 1),
+    "vertical": (1, 0),
+    "diagonal": (1, 1),
+    "antidiagonal": (1, -1),
+    "horizontal, 2 apart": (0, 2),
+    "vertical, 2 apart": (2, 0),
+}
+
+
+class Statistic(NamedTuple):
+    values: np.ndarray
+    """Shape (sets, entries)."""
+    labels: list[str]
+    step: float = 0.0
+    """A change too small to mean anything, such as that of one row."""
+    histogram: bool = False
+
+
+def kept_sites(node: LossNode) -> np.ndarray:
+    """Which sites are not masked, in the shape of one observation."""
+    shape = node.observations.site_shape
+    active = np.ravel(node.energy.active(Layout(shape, frozenset(), True)))
+    return np.broadcast_to(active, int(np.prod(shape))).reshape(shape)
+
+
+def standard_statistics(node: LossNode, y: np.ndarray) -> dict[str, Statistic]:
+    space, labels, kept = node.energy.space, site_labels(node), kept_sites(node)
+    _, rows, sites = y.shape
+    width = None if space.highest is None else int(np.max(space.highest)) + 1
+    fixed_total, binary = isinstance(space, FixedTotal), width == 2
+    unordered = not space.ordered and not binary
+    by_level = unordered or (width is not None and width <= _MOST_LEVELS)
+    grid = kept.ndim == 2 and (
+        isinstance(node.energy, Lattice) or rows < 3 or sites > _ALL_PAIRS_SITES
+    )
+    found: dict[str, Statistic] = {}
+    # On a grid, all cells are pooled into one column.
+    columns = y[..., kept.ravel()].reshape(len(y), -1, 1) if grid else y
+    names = Labels(("all cells",)) if grid else labels
+    step = 1 / columns.shape[1]
+    if by_level and not binary:
+        found["margins"] = _level_shares(columns, names, space.highest)
+    else:
+        found["margins"] = Statistic(columns.mean(1), list(names.names), step)
+    if not by_level and columns.shape[1] > 1:
+        spread = np.stack([one.std(0) for one in columns])
+        found["spread"] = Statistic(spread, list(names.names), step)
+        found["zeros"] = Statistic((columns == 0).mean(1), list(names.names), step)
+    if grid:
+        periodic = isinstance(node.energy, Lattice) and node.energy.periodic
+        found["association"] = _agreement(y.reshape(len(y), rows, *kept.shape), kept, periodic)
+    elif sites > 1 and rows > 2:
+        found["association"] = _association(y, labels, width if unordered else None)
+    if sites > 1 and not (grid or unordered or fixed_total):
+        found["row totals"] = _histogram(y.sum(2))
+    if not by_level:
+        found["counts"] = _histogram(columns.reshape(len(y), -1))
+    return {name: statistic for name, statistic in found.items() if statistic.labels}
+
+
+def _level_shares(y: np.ndarray, labels: Labels, highest: Any) -> Statistic:
+    shares, names = [], []
+    for site, top in enumerate(np.broadcast_to(highest, y.shape[2])):
+        levels = labels.levels[site] if labels.levels else ()
+        shares.append([np.bincount(one, minlength=top + 1) / len(one) for one in y[..., site]])
+        shown = [levels[k] if k < len(levels) else f"level {k}" for k in range(top + 1)]
+        names += [f"{labels.names[site]}, {level}" for level in shown]
+    return Statistic(np.concatenate(shares, axis=1), names, 1 / y.shape[1])
+
+
+def _correlations(y: np.ndarray) -> np.ndarray:
+    """Pearson's, with 0 for a constant column."""
+    centred = y - y.mean(0)
+    lengths = np.linalg.norm(centred, axis=0)
+    unit = centred / np.where(lengths > 0, lengths, 1)
+    return unit.T @ unit
+
+
+def _cramers_v(y: np.ndarray, width: int) -> np.ndarray:
+    rows, sites = y.shape
+    holds = (y[..., None] == np.arange(width)).reshape(rows, -1)
+    counts = holds.sum(0)
+    unit = (holds - counts / rows) / np.sqrt(np.maximum(counts, 1))
+    phi_squared = ((unit.T @ unit) ** 2).reshape(sites, width, sites, width).sum((1, 3))
+    free = np.maximum((counts.reshape(sites, width) > 0).sum(1) - 1, 1)
+    return np.sqrt(phi_squared / np.minimum.outer(free, free))
+
+
+def _association(y: np.ndarray, labels: Labels, unordered_width: int | None) -> Statistic:
+    def matrix(one: np.ndarray) -> np.ndarray:
+        return _correlations(one) if unordered_width is None else _cramers_v(one, unordered_width)
+
+    sites, values, names = y.shape[2], [], []
+    run = max(2, _ALL_PAIRS_SITES**2 // sites)
+    for start in range(0, sites, run):
+        some = labels.names[start : start + run]
+        upper = np.triu_indices(len(some), 1)
+        values.append([matrix(one)[upper] for one in y[..., start : start + run]])
+        names += [f"{first}-{second}" for first, second in itertools.combinations(some, 2)]
+    return Statistic(np.concatenate(values, axis=1), names, 1 / y.shape[1])
+
+
+def _agreement(images: np.ndarray, kept: np.ndarray, periodic: bool) -> Statistic:
+    """The share of pairs of cells that hold the same value, by their offset."""
+    shares, (row, column) = {}, np.indices(kept.shape)
+    for name, (down, across) in _GRID_STEPS.items():
+        both = kept & np.roll(kept, (down, across), (0, 1))
+        if not periodic:
+            both &= (row >= down) & (column >= across) & (column - across < kept.shape[1])
+        if both.any():
+            equal = (one == np.roll(one, (down, across), (1, 2)) for one in images)
+            shares[name] = [one[:, both].mean() for one in equal]
+    return Statistic(np.array(list(shares.values())).T, list(shares), 1 / images[0].size)
+
+
+def _histogram(values: np.ndarray) -> Statistic:
+    """Frequencies in bins of equal width, but for the two at the ends, which take the tails."""
+    low, high = np.quantile(values, [0.002, 0.998], method="nearest").tolist()
+    # Reach towards a set that lies apart from the rest, but not so far that the bins get coarse.
+    each = np.quantile(values, [0.02, 0.98], axis=1, method="nearest")
+    reach = high - low + 5
+    low = int(np.clip(each.min(), low - reach, low))
+    high = int(np.clip(each.max(), high, high + reach))
+    width = (high - low) // _MOST_BINS + 1
+    starts = range(low, high + 1, width)
+    labels = [str(k) if width == 1 else f"{k}–{k + width - 1}" for k in starts]
+    if values.min() < low:
+        labels[0] = f"≤{low + width - 1}"
+    if values.max() >= starts[-1] + width:
+        labels[-1] = f"≥{starts[-1]}" if len(starts) > 1 else "all"
+    bins = (np.clip((one - low) // width, 0, len(starts) - 1) for one in values)
+    counts = [np.bincount(one, minlength=len(starts)) for one in bins]
+    return Statistic(np.array(counts, float), labels, 1.0, histogram=True)
+
+
+def own_statistic(name: str, function: Callable, y: np.ndarray, labels: Labels) -> Statistic:
+    """A user's function, applied to each data set in the shape of the data."""
+    given = [function(one.copy()) for one in y]
+    given = [pd.Series(value) if isinstance(value, Mapping) else value for value in given]
+    values, first = [np.asarray(value, float) for value in given], given[0]
+    keys = {tuple(value.index) for value in given if isinstance(value, pd.Series)}
+    shapes = {value.shape for value in values}
+    if len(shapes) > 1 or len(keys) > 1 or not values[0].size:
+        raise ValueError(
+            f"The statistic {name!r} must give the same entries for every data set, but their "
+            f"labels or shapes ({sorted(shapes)[:4]}) differ or are empty. Fix its bins beforehand."
+        )
+    flat = np.reshape(values, (len(y), -1))
+    if bad := int(np.sum(~np.isfinite(flat).all(1))):
+        raise ValueError(
+            f"The statistic {name!r} is not finite for {bad} of {len(y)} data sets. Give it a "
+            "value for such cases as a constant column, for example with np.nan_to_num."
+        )
+    if isinstance(first, pd.Series):
+        return Statistic(flat, list(map(str, first.index)))
+    return Statistic(flat, entry_labels(values[0].shape, [list(labels.names)] * values[0].ndim))

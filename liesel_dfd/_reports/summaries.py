@@ -1,0 +1,175 @@
+"""`summary` and `edges`: labelled tables of the posterior."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import liesel.model as lsl
+import numpy as np
+import pandas as pd
+
+from .._families.network import Network
+from .._model.graph import upstream
+from .._model.labels import entry_labels, site_labels
+from .._model.nodes import loss_node_of
+from .posterior import Posterior, calculate
+from .posterior_statistics import Columns, by_entry, convergence, excludes_zero, inclusion, location
+
+logger = logging.getLogger(__name__)
+
+_UNSETTLED = 1.05
+
+
+def _columns(draws: np.ndarray, level: float, prior: Any, diagnose: bool) -> Columns:
+    entries = by_entry(draws)
+    columns = location(entries, level) | (convergence(entries) if diagnose else {})
+    return columns if prior is None else columns | inclusion(entries, prior)
+
+
+def _warn_if_unsettled(table: pd.DataFrame) -> pd.DataFrame:
+    rhat = table["rhat"][table["rhat"] > _UNSETTLED]
+    if len(rhat):
+        worst = ", ".join(" ".join(np.atleast_1d(key)).strip() for key in rhat.nlargest(3).index)
+        logger.warning(
+            f"R-hat is above {_UNSETTLED} for {len(rhat)} entries, most of all for {worst}. Run "
+            "longer chains."
+        )
+    return table
+
+
+def summary(
+    target: lsl.Var | lsl.Model,
+    results: Any,
+    *,
+    variables: str | Iterable[str] | None = None,
+    level: float = 0.95,
+) -> pd.DataFrame:
+    """The posterior of each entry of each variable, under the names of the data's columns.
+
+    Parameters
+    ----------
+    target
+        A model, or one of its variables with a loss node.
+    results
+        Sampling results, or arrays of shape (chain, draw, ...) by variable name.
+    variables
+        Names of drawn or calculated variables. By default: the parameters and the effects that
+        they make, without values that run over rows, unconstrained versions, and the parts of
+        `spike_and_slab` and `horseshoe`.
+    level
+        The probability of the central interval.
+
+    Returns
+    -------
+    Rows by variable and label, with ``mean``, ``sd``, ``lower``, ``upper``, the bulk ``ess`` and
+    ``rhat``. Effects from `spike_and_slab` also have the probability of ``inclusion`` and its
+    ``bayes_factor``, each with a Monte Carlo standard error (``_mcse``), and are ``selected``
+    from a probability of one half. If all draws agree, ``bayes_factor_capped`` is True: the
+    factor then counts half a draw on the other side, and the real one may be far more extreme.
+
+    Examples
+    --------
+    >>> frame = pd.DataFrame({"cough": [1, 0, 0], "fever": [0, 1, 0]})
+    >>> model = lsl.Model([dfd.response(dfd.Ising(), frame)])
+    >>> draws = {"coupling": np.linspace(0, 1, 200).reshape(2, 100, 1)}
+    >>> table = dfd.summary(model, draws, level=0.9)
+    >>> table.loc["coupling"][["mean", "lower", "upper"]].round(2).to_dict("index")
+    {'cough-fever': {'mean': 0.5, 'lower': 0.05, 'upper': 0.95}}
+    """
+    table = entry_table(Posterior(target, results), variables, level, diagnose=True)
+    return _warn_if_unsettled(table)
+
+
+def entry_table(
+    posterior: Posterior, variables: str | Iterable[str] | None, level: float, diagnose: bool
+) -> pd.DataFrame:
+    labels, tables = posterior.labels(), {}
+    for name, draws in posterior.variables(variables).items():
+        prior = posterior.model.vars[name].info.get("inclusion_rate")
+        table = pd.DataFrame(
+            _columns(draws, level, prior, diagnose), entry_labels(draws.shape[2:], labels.get(name))
+        )
+        # Nullable, so that the flags stay usable as masks beside variables that have none.
+        tables[name] = table.astype(dict.fromkeys(table.select_dtypes(bool), "boolean"))
+    return pd.concat(tables, names=["variable", "label"])
+
+
+class Graph(NamedTuple):
+    """A network's sites, the two sites of each coupling, and the couplings' table."""
+
+    sites: tuple[str, ...]
+    pairs: np.ndarray
+    table: pd.DataFrame
+    input_name: str
+
+
+def edges(target: lsl.Var | lsl.Model, results: Any, *, level: float = 0.95) -> pd.DataFrame:
+    """The posterior of each coupling of `Ising`, `OrdinalMRF`, `Potts` or `CountMRF`.
+
+    The arguments are those of `summary`. A model must have one loss node.
+
+    Returns
+    -------
+    A row for each pair of sites, or each of the family's `edges`, with their names in ``site_1``
+    and ``site_2`` and the columns of `summary`. Under `spike_and_slab`, ``selected`` marks the
+    median-probability graph. Otherwise it marks intervals that exclude zero, as all do under a
+    prior on positive values.
+
+    Examples
+    --------
+    >>> frame = pd.DataFrame({"a": [1, 0, 0], "b": [0, 1, 0], "c": [0, 1, 1]})
+    >>> model = lsl.Model([dfd.response(dfd.Ising(), frame)])
+    >>> draws = {"coupling": np.random.default_rng(0).normal([0, 2, 0], 0.2, (2, 100, 3))}
+    >>> list(dfd.edges(model, draws).query("selected").index)
+    ['a-c']
+    """
+    return _warn_if_unsettled(graph_of(target, results, level, diagnose=True).table)
+
+
+def graph_of(target: lsl.Var | lsl.Model, results: Any, level: float, diagnose: bool) -> Graph:
+    node = loss_node_of(target)
+    family = node.energy
+    if not isinstance(family, Network) or family.coupling_name not in node.energy_inputs:
+        raise ValueError(
+            f"Edges need an Ising, OrdinalMRF, Potts or CountMRF family with couplings, but "
+            f"{node.title} has the inputs {list(node.energy_inputs)} of a {type(family).__name__}. "
+            "Use dfd.summary or dfd.plot_intervals."
+        )
+    posterior, labels, name = Posterior(target, results), site_labels(node), family.coupling_name
+    source, pairs = node.energy_inputs[name], family.pairs(len(labels.names))
+    if not len(pairs):
+        raise ValueError(f"Edges need two sites, but {node.title} has one. Use dfd.summary.")
+    draws = _by_pair(posterior.values(source, name), pairs, leading=2)
+    columns = _columns(draws, level, _prior_inclusion(posterior, source, pairs), diagnose)
+    columns.setdefault("selected", excludes_zero(columns))
+    first, second = np.array(labels.names, object)[pairs.T]
+    index = pd.Index(family.input_labels(name, (len(pairs),), labels)[0], name="edge")
+    table = pd.DataFrame({"site_1": first, "site_2": second, **columns}, index)
+    return Graph(labels.names, pairs, table, name)
+
+
+def _by_pair(values: np.ndarray, pairs: np.ndarray, leading: int) -> np.ndarray:
+    """Couplings in any of their forms, as a last axis that runs over the pairs."""
+    if values.ndim == leading + 2:
+        return values[..., pairs[:, 0], pairs[:, 1]]
+    return values if values.ndim > leading else np.repeat(values[..., None], len(pairs), -1)
+
+
+def _prior_inclusion(posterior: Posterior, source: lsl.Node, pairs: np.ndarray) -> Any:
+    """The prior probability of an edge, if each is switched by one spike-and-slab effect."""
+    found = {n.var for n in upstream([source]) if n.var and "inclusion_rate" in n.var.info}
+    if len(found) != 1:
+        return None
+    effect = found.pop()
+    if effect is not source.var:
+        # Switch effects on at random. An edge that follows one of them repeats its pattern.
+        trials, shape = 64, np.shape(effect.value)
+        on = np.random.default_rng(0).random((trials, *shape)) < 0.5
+        others = {k: np.stack([v[0, 0]] * trials) for k, v in posterior.draws.items()}
+        others = {k: v for k, v in others.items() if posterior.model.vars[k].strong}
+        couplings = calculate(source, others | {effect.name: on.astype(effect.value.dtype)})
+        patterns = {pattern.tobytes() for pattern in on.reshape(trials, -1).T}
+        present = _by_pair(np.asarray(couplings), pairs, leading=1).T != 0
+        if not all(edge.tobytes() in patterns for edge in present):
+            return None
+    return effect.info["inclusion_rate"]
