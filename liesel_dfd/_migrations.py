@@ -15,7 +15,7 @@ from ._data.observations import Observations
 from ._estimation.point_estimate import Estimate
 from ._families import cmp, count_mrf, ising, network, ordinal, potts
 from ._kernels import attach_nuts, conjugate, flips, gibbs, metric, nuts, selection
-from ._model import hidden_nodes, horseshoe, liesel_internals, nodes, predictive, response
+from ._model import hidden_nodes, horseshoe, liesel_internals, nodes, predictive, response, spike
 
 
 def _same(module: ModuleType, names: str) -> dict[str, Any]:
@@ -49,8 +49,9 @@ _FORMAT_1: dict[str, dict[str, Any]] = {
     "_private": _same(liesel_internals, "_Guarded"),
     "_response": _same(response, "_Centre _Predictor"),
     "_selection": {
-        **_same(selection, "Latent SelectionKernel _effect _is_included _latent_of _select _spike"),
-        **_same(horseshoe, "_shrunk"),
+        **{f"_{name}": getattr(spike, name) for name in ("is_included", "latent_of", "select")},
+        **{"_effect": spike.effect_of, "_spike": spike.spike_of, "_shrunk": horseshoe._shrunk},
+        **{"Latent": spike.Latent, "SelectionKernel": selection.SelectionKernel},
     },
     "_spaces": _same(spaces, "Binary Categorical Counts Cyclic FixedTotal Labels Ordinal"),
 }

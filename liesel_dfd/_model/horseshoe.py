@@ -15,6 +15,9 @@ def _shrunk(z: Any, local: Any, overall: Any, slab: Any) -> Any:
     return z * local * overall / jnp.sqrt(1 + (local * overall / slab) ** 2)
 
 
+vars(_shrunk)["parts"] = 0, 1  # The arguments that tables hide.
+
+
 def horseshoe(
     shape: int | Sequence[int], *, name: str, scale: float = 0.1, slab: float = 2.0
 ) -> lsl.Var:

@@ -8,9 +8,8 @@ import numpy as np
 
 def positive_option(value: Any, what: str, shape: tuple[int, ...]) -> np.ndarray:
     values = np.asarray(value, float)
-    fits = values.ndim <= len(shape) and all(
-        size in (1, full) for size, full in zip(values.shape[::-1], shape[::-1], strict=False)
-    )
+    axes = zip(values.shape[::-1], shape[::-1], strict=False)
+    fits = values.ndim <= len(shape) and all(size in (1, full) for size, full in axes)
     if not fits or not np.all((values > 0) & np.isfinite(values)):
         raise ValueError(
             f"`{what}` must be positive and finite, and broadcast to {shape}; got {value!r}."

@@ -1,6 +1,6 @@
 """The draws that reports show: checked against the model, labelled, and calculated if need be."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,11 +11,7 @@ from .._jax.memory import require_memory
 from .._model.graph import evaluate, is_sampled, key_of, upstream
 from .._model.labels import variable_labels
 from .._model.nodes import LossNode, loss_node_of, loss_nodes
-from .._model.supports import own_scale
 from .draws import posterior_of
-
-# A variable named after the one that it makes, with one of these endings, is only a part of it.
-_PARTS = ("latent", "included", "z", "local")
 
 
 class Posterior:
@@ -74,7 +70,7 @@ class Posterior:
             f"Calculating {name!r} at every draw",
             "Pass fewer draws.",
         )
-        values = np.asarray(calculate(node, flat))
+        values = np.asarray(jax.jit(jax.vmap(lambda one: evaluate({name: node}, one)[name]))(flat))
         return values.reshape(*self.leading, *values.shape[1:])
 
     def variables(self, names: str | Iterable[str] | None) -> dict[str, np.ndarray]:
@@ -96,13 +92,15 @@ class Posterior:
         }
 
     def _shown(self) -> list[str]:
-        wholes = {var.name: w.name for var in self.model.vars.values() if (w := _whole_of(var))}
+        variables = self.model.vars
+        wholes = {
+            key_of(var.value_node.inputs[part]): var.name
+            for var in variables.values()
+            for part in getattr(getattr(var.value_node, "function", None), "parts", ())
+        } | {var.bijected_var.name: k for k, var in variables.items() if var.has_bijected_var}
         effects = {var.name for node in self.nodes for var in self._effects(node)}
-        names = {
-            name
-            for name in {*self.draws, *wholes.values(), *effects}
-            if self.sources(node := self.model.vars[name].value_node) and not self.missing([node])
-        }
+        nodes = {k: variables[k].value_node for k in {*self.draws, *wholes.values(), *effects}}
+        names = {k for k, node in nodes.items() if self.sources(node) and not self.missing([node])}
         return sorted(name for name in names if wholes.get(name) not in names)
 
     def _effects(self, node: LossNode) -> Iterable[lsl.Var]:
@@ -117,19 +115,6 @@ class Posterior:
                     continue
                 if np.size(var.value) <= sum(np.size(v.value) for v in above if v.parameter):
                     yield var
-
-
-def calculate(node: lsl.Node, positions: Mapping[str, Any]) -> jax.Array:
-    """A node's value at each of the positions, which run along a first axis."""
-    return jax.jit(jax.vmap(lambda one: evaluate({"value": node}, one)["value"]))(positions)
-
-
-def _whole_of(var: lsl.Var) -> lsl.Var | None:
-    """The variable of which this one is a part or the unconstrained version, if any."""
-    made = (v for v in var.all_output_vars() if v.weak)
-    return own_scale(var) or next(
-        (v for v in made if var.name in [f"{v.name}_{part}" for part in _PARTS]), None
-    )
 
 
 def tails(level: float) -> list[float]:

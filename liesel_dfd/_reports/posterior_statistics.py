@@ -1,7 +1,6 @@
 """Columns of a table, from draws of shape (entries, chain, draw)."""
 
 import numpy as np
-from scipy.special import ndtri
 
 from .posterior import tails
 
@@ -9,7 +8,6 @@ type Columns = dict[str, np.ndarray]
 
 # ArviZ needs four draws in each half of a chain.
 _FEWEST_DRAWS = 8
-_ENTRIES_AT_A_TIME = 100
 
 
 def by_entry(draws: np.ndarray) -> np.ndarray:
@@ -24,28 +22,6 @@ def location(draws: np.ndarray, level: float) -> Columns:
     return {"mean": flat.mean(1, float), "sd": sd, "lower": lower, "upper": upper}
 
 
-def _halves(draws: np.ndarray) -> np.ndarray:
-    half = draws.shape[2] // 2
-    return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)
-
-
-def _normal_scores(draws: np.ndarray) -> np.ndarray:
-    """Rank-normalised draws. ArviZ does this entry by entry, which is most of its time."""
-    flat = draws.reshape(len(draws), -1)
-    order, count = flat.argsort(), flat.shape[1]
-    ordered = np.take_along_axis(flat, order, 1)
-    is_new = np.ones(flat.shape, bool)
-    is_new[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
-    starts = np.flatnonzero(is_new)
-    tied = np.diff(starts, append=flat.size)
-    # Ties share their mean rank, so ranks go in steps of a half.
-    table = ndtri((np.arange(2, 2 * count + 1) / 2 - 3 / 8) / (count + 1 / 4))
-    scores = np.empty(flat.shape)
-    shared = np.repeat(table[2 * (starts % count) + tied - 1], tied)
-    np.put_along_axis(scores, order, shared.reshape(flat.shape), 1)
-    return scores.reshape(draws.shape)
-
-
 def _moving(draws: np.ndarray) -> np.ndarray:
     """The entries that have diagnostics."""
     varies = (draws != draws[:, :1, :1]).any((1, 2)) & np.isfinite(draws).all((1, 2))
@@ -57,18 +33,10 @@ def convergence(draws: np.ndarray) -> Columns:
     import arviz as az
 
     ess, rhat = np.full((2, len(draws)), np.nan)
-    moving = _moving(draws)
-    for start in range(0, len(moving), _ENTRIES_AT_A_TIME):
-        some = moving[start : start + _ENTRIES_AT_A_TIME]
-        halves = _halves(draws[some].astype(float))
-        bulk = _normal_scores(halves)
-        folded = _normal_scores(np.abs(halves - np.median(halves, (1, 2), keepdims=True)))
-        ess[some] = az.ess(bulk, method="identity", chain_axis=1, draw_axis=2)
+    if len(moving := _moving(draws)):
+        ess[moving] = az.ess(draws[moving].astype(float), chain_axis=1, draw_axis=2)
         with np.errstate(divide="ignore", invalid="ignore"):
-            both = (
-                az.rhat(z, method="identity", chain_axis=1, draw_axis=2) for z in (bulk, folded)
-            )
-            rhat[some] = np.fmax(*both)
+            rhat[moving] = az.rhat(draws[moving].astype(float), chain_axis=1, draw_axis=2)
     return {"ess": ess, "rhat": rhat}
 
 

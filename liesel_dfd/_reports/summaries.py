@@ -4,15 +4,16 @@ import logging
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
 from .._families.network import Network
-from .._model.graph import upstream
+from .._model.graph import evaluate, upstream
 from .._model.labels import entry_labels, site_labels
 from .._model.nodes import loss_node_of
-from .posterior import Posterior, calculate
+from .posterior import Posterior
 from .posterior_statistics import Columns, by_entry, convergence, excludes_zero, inclusion, location
 
 logger = logging.getLogger(__name__)
@@ -160,16 +161,12 @@ def _prior_inclusion(posterior: Posterior, source: lsl.Node, pairs: np.ndarray) 
     found = {n.var for n in upstream([source]) if n.var and "inclusion_rate" in n.var.info}
     if len(found) != 1:
         return None
-    effect = found.pop()
-    if effect is not source.var:
-        # Switch effects on at random. An edge that follows one of them repeats its pattern.
-        trials, shape = 64, np.shape(effect.value)
-        on = np.random.default_rng(0).random((trials, *shape)) < 0.5
-        others = {k: np.stack([v[0, 0]] * trials) for k, v in posterior.draws.items()}
-        others = {k: v for k, v in others.items() if posterior.model.vars[k].strong}
-        couplings = calculate(source, others | {effect.name: on.astype(effect.value.dtype)})
-        patterns = {pattern.tobytes() for pattern in on.reshape(trials, -1).T}
-        present = _by_pair(np.asarray(couplings), pairs, leading=1).T != 0
-        if not all(edge.tobytes() in patterns for edge in present):
+    if (effect := found.pop()) is not source.var:
+        # Each effect alone, and then none: just one of these may switch an edge on.
+        count, shape = effect.value.size, effect.value.shape
+        alone = np.eye(count + 1, count, dtype=effect.value.dtype).reshape(-1, *shape)
+        strong = {k: v[0, 0] for k, v in posterior.draws.items() if posterior.model.vars[k].strong}
+        made = jax.vmap(lambda on: evaluate({"edges": source}, strong | {effect.name: on}))(alone)
+        if np.any(np.count_nonzero(_by_pair(np.asarray(made["edges"]), pairs, 1), axis=0) != 1):
             return None
     return effect.info["inclusion_rate"]
