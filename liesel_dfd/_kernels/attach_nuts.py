@@ -39,10 +39,9 @@ class Block:
 
     def estimates(self, model: lsl.Model) -> dict[str, np.ndarray]:
         """Refuse losses that cannot be sampled, and return what is known of their minima."""
-        nodes = loss_nodes(model)
-        for node in nodes:
+        for node in loss_nodes(model):
             node.require_ready()
-        nodes = [node for node in nodes if self._feeds(node)]
+        nodes = list(filter(self._feeds, loss_nodes(model)))
         estimates = checked_minima(nodes) if self.check else {}
         for node in nodes:
             estimates |= node.correction.estimate if node.correction else {}
@@ -90,18 +89,12 @@ class Jitter:
 
     block: Block
     var: lsl.Var
-
-    @property
-    def batch_shape(self) -> Any:
-        return tf2jax.TensorShape([])
-
-    event_shape = batch_shape
+    batch_shape = event_shape = tf2jax.TensorShape([])
 
     def sample(self, sample_shape: tuple[int, ...], seed: Any) -> Any:
         if self.block.starts is None:
             assert self.var.model is not None
-            self.block.prepare(self.var.model)
-        assert self.block.starts is not None
+            self.block.starts = self.block.prepare(self.var.model).points
         points = self.block.starts[self.var.name]
         seed = seed if isinstance(seed, np.ndarray) else jax.random.key_data(seed)
         if not is_traced(seed):
@@ -146,11 +139,8 @@ def attach_nuts(
     _check_options(kernel_kwargs)
     if isinstance(target, lsl.Model):
         model: lsl.Model | None = target
-        variables = [
-            var
-            for var in target.parameters.values()
-            if var.strong and var.has_dist and var.inference is None
-        ]
+        free = (var for var in target.parameters.values() if var.inference is None)
+        variables = [var for var in free if var.strong and var.has_dist]
         if not any(var.inference is not None for var in target.vars.values()) and not variables:
             raise ValueError(
                 "No parameter of the model has a prior, so all would stay fixed. Make them with "
@@ -200,6 +190,4 @@ def _check_options(options: dict[str, Any]) -> None:
         if not isinstance(options.get(name, 1), int) or options.get(name, 1) < 1:
             raise ValueError(f"`{name}` must be a positive whole number, got {options[name]!r}.")
     if not 0 < options.get("da_target_accept", 0.8) < 1:
-        raise ValueError(
-            f"`da_target_accept` must be in (0, 1), got {options['da_target_accept']}."
-        )
+        raise ValueError(f"`da_target_accept` must be in (0, 1): {options['da_target_accept']}.")

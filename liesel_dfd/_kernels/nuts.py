@@ -33,11 +33,6 @@ class NUTSState(NamedTuple):
     slopes: Any
 
 
-class _Settings(NamedTuple):
-    max_treedepth: int
-    averaging: tuple[float, float, float, float]
-
-
 class NUTSKernel(gs.NUTSKernel):
     """NUTS on the unconstrained version of some variables, which keep their own scale.
 
@@ -63,14 +58,8 @@ class NUTSKernel(gs.NUTSKernel):
         self._first_metric = metric
 
     def init_state(self, prng_key: Any, model_state: Any) -> Any:
-        size = self.space.size
-        log_step = np.log(self.initial_step_size or size**-0.25)
-        state = NUTSState(
-            self._first_metric,
-            DualAveragingAdaptationState(log_step, log_step, 1.0, 0.0, log_step),
-            np.zeros((_MEMORY, size)),
-            np.zeros((_MEMORY, size)),
-        )
+        averaging = _restarted(np.log(self.initial_step_size or self.space.size**-0.25))
+        state = NUTSState(self._first_metric, averaging, *np.zeros((2, _MEMORY, self.space.size)))
         return jax.tree.map(lambda leaf: np.asarray(leaf, float_type()), state)
 
     def transition(self, prng_key: Any, kernel_state: Any, model_state: Any, epoch: Any) -> Any:
@@ -90,7 +79,7 @@ class NUTSKernel(gs.NUTSKernel):
                 prng_key,
                 epoch,
                 np.full(1, self.transitions_per_draw, np.int32),
-                _Settings(self.max_treedepth, averaging),
+                (self.max_treedepth, *averaging),
             )
         model_state = self.model.update_state(self.space.position(vector)[0], model_state)
         return TransitionOutcome(info, kernel_state, model_state)
@@ -113,17 +102,18 @@ class NUTSKernel(gs.NUTSKernel):
     def start_epoch(self, prng_key: Any, kernel_state: Any, model_state: Any, epoch: Any) -> Any:
         return kernel_state
 
-    def end_epoch(self, prng_key: Any, kernel_state: Any, model_state: Any, epoch: Any) -> Any:
-        return kernel_state
+    end_epoch = start_epoch
+
+
+def _restarted(log_step: Any) -> DualAveragingAdaptationState:
+    return DualAveragingAdaptationState(log_step, log_step, 1.0, 0.0, log_step)
 
 
 def _pooled(metrics: Metric, draws: Any, slopes: Any, count: Any) -> Metric:
     """One scaling for all chains. Every argument has a first axis of chains."""
     kept = int(np.max(count))
-    draws, slopes = (
-        np.asarray(a, float)[:, :kept].reshape(-1, a.shape[-1]) for a in (draws, slopes)
-    )
-    learnt = learn(Metric(*(np.asarray(leaf, float)[0] for leaf in metrics)), draws, slopes)
+    pooled = (np.concatenate(np.asarray(a, float)[:, :kept]) for a in (draws, slopes))
+    learnt = learn(Metric(*(np.asarray(leaf, float)[0] for leaf in metrics)), *pooled)
     return jax.tree.map(
         lambda new, old: np.broadcast_to(new.astype(old.dtype), old.shape), learnt, metrics
     )
@@ -137,18 +127,13 @@ def _advance(
     prng_key: jax.Array,
     epoch: gs.EpochState,
     transitions: jax.Array,
-    settings: _Settings,
+    settings: tuple[Any, ...],
 ) -> tuple[jax.Array, NUTSState, NUTSTransitionInfo]:
     """One draw, with adaptation masked out where the epoch has none, so as to compile one path."""
     adapting = gs.EpochType.is_adaptation(epoch.config.type)
-    metric, old = state.metric, state.averaging
-    restarted = old._replace(
-        log_step_size=old.log_step_size_avg,
-        step=jnp.ones_like(old.step),
-        avg_error=jnp.zeros_like(old.avg_error),
-        mu=old.log_step_size_avg,
-    )
-    averaging = _select(adapting & (epoch.time_in_epoch > 0), old, restarted)
+    metric, old, (max_treedepth, *averaging_options) = state.metric, state.averaging, settings
+    fresh = ~adapting | (epoch.time_in_epoch == 0)
+    averaging = _select(fresh, _restarted(old.log_step_size_avg), old)
     step_size = jnp.exp(averaging.log_step_size)
 
     @jax.jit
@@ -162,7 +147,7 @@ def _advance(
     def transition(i: jax.Array, carry: Any) -> Any:
         chain, (accepted, divergent, _, depth, steps) = carry
         key = jax.random.key((words[0] ^ words[-1]) + i.astype(words.dtype), impl="philox2x32")
-        chain, info = kernel(key, chain, whitened, step_size, unit, settings.max_treedepth)
+        chain, info = kernel(key, chain, whitened, step_size, unit, max_treedepth)
         return chain, (
             accepted + info.acceptance_rate,
             divergent | info.is_divergent,
@@ -178,23 +163,16 @@ def _advance(
     accepted, divergent, turning, depth, steps = totals
     accepted, vector = accepted / count, origin + metric.stretch(chain.position)
 
-    update = dual_averaging_adaptation(*settings.averaging)[1]
+    update = dual_averaging_adaptation(*averaging_options)[1]
     slot = jax.lax.div(epoch.time_in_epoch * _MEMORY, jnp.maximum(epoch.config.duration, _MEMORY))
-    state = NUTSState(
-        metric,
-        _select(adapting, update(averaging, jnp.nan_to_num(accepted)), old),
-        jax.lax.dynamic_update_index_in_dim(state.draws, vector, slot, 0),
-        jax.lax.dynamic_update_index_in_dim(
-            state.slopes, metric.push_slope(chain.logdensity_grad), slot, 0
-        ),
-    )
-    code = divergent + 2 * (depth == settings.max_treedepth)
+    averaging = _select(adapting, update(averaging, jnp.nan_to_num(accepted)), old)
+    slope = metric.inverse().stretch(chain.logdensity_grad)
+    put = partial(jax.lax.dynamic_update_index_in_dim, index=slot, axis=0)
+    state = NUTSState(metric, averaging, put(state.draws, vector), put(state.slopes, slope))
+    code = divergent + 2 * (depth == max_treedepth)
     moved = jnp.any(chain.position != 0).astype(int)
-    return (
-        vector,
-        state,
-        NUTSTransitionInfo(code, accepted, moved, divergent, turning, depth, steps),
-    )
+    info = NUTSTransitionInfo(code, accepted, moved, divergent, turning, depth, steps)
+    return vector, state, info
 
 
 def _select(condition: Any, if_true: Any, if_false: Any) -> Any:

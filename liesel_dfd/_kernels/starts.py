@@ -1,8 +1,8 @@
 """Where chains start, and in which scaling."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import liesel.model as lsl
 import numpy as np
@@ -19,15 +19,11 @@ _SPARE_STARTS = 12
 _TRUSTED_DISTANCE = 8.0
 
 
-@dataclass(frozen=True, eq=False)
-class Start:
+class Start(NamedTuple):
     space: Unconstrained
     metric: Metric
     points: dict[str, np.ndarray]
     """By variable: its value at the mode, then at points around the mode, along axis 0."""
-
-    def __deepcopy__(self, memo: dict) -> "Start":
-        return self
 
 
 def find_start(
@@ -36,10 +32,8 @@ def find_start(
     """Search for the posterior mode, from the losses' own estimates where they have some."""
     density = Density(model, space, lambda state, log_det: state["_model_log_prob"].value + log_det)
     given, estimated = density.vector({}), density.vector(estimate)
-    candidates = [
-        np.where(np.isfinite(estimated), estimated, np.nan_to_num(given, posinf=0, neginf=0))
-    ]
-    candidates += [given, np.where(np.isfinite(given), given, 0)]
+    repaired = np.where(np.isfinite(given), given, 0)
+    candidates = np.where(np.isfinite(estimated), estimated, repaired), repaired
     first = next((x for x in candidates if _is_finite(density, x)), None)
     if first is None:
         raise ValueError(
@@ -63,20 +57,17 @@ def find_start(
         else:
             reach /= 2
     positions = [density.position(point) for point in points]
-    return Start(
-        density.space, metric, {k: np.stack([p[k] for p in positions]) for k in space.shapes}
-    )
+    stacked = {name: np.stack([p[name] for p in positions]) for name in space.shapes}
+    return Start(density.space, metric, stacked)
 
 
 def _climb(density: Density, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mode and its curvature; or the first point, if the search ends somewhere unsound."""
     fit = density.mode(first, gain=0.05)
     trusted = fit.converged or np.abs(fit.x - first).max() < _TRUSTED_DISTANCE
-    if trusted and _is_finite(density, fit.x) and fit.value > density.floor(first):
-        return fit.x, fit.curvature if fit.curvature.ndim == 2 else density.curvature(
-            fit.x, final=True
-        )
-    return first, density.curvature(first, final=True)
+    if not (trusted and _is_finite(density, fit.x) and fit.value > density.floor(first)):
+        return first, density.curvature(first, final=True)
+    return fit.x, fit.curvature if fit.curvature.ndim == 2 else density.curvature(fit.x, final=True)
 
 
 def _tuned(density: Density, x: np.ndarray, curvature: np.ndarray) -> Tuning:
