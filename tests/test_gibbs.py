@@ -159,12 +159,7 @@ def test_draw_may_use_names_that_are_defined_later():
         (1.0, TypeError, "must return a dictionary"),
     ],
 )
-def test_a_malformed_draw_is_refused_as_early_as_possible(drawn, error, message):
-    model = small_model()
-    with pytest.raises(error, match=message):
-        attach_gibbs(model.vars["rate"], lambda key, state: drawn)
-    assert model.vars["rate"].inference is None
-
+def test_a_malformed_draw_is_refused_before_the_first_transition(drawn, error, message):
     rate = lsl.Var.new_param(1.0, name="rate")
     attach_gibbs(rate, lambda key, state: drawn)
     with pytest.raises(error, match=message):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from .._jax.arrays import AnyArray, float_type
+from .._jax.arrays import AnyArray, float_type, put
 from .._jax.batches import sum_in_batches
 from .._jax.program import Program, run, stage
 from .correction import Correction, Stretch
@@ -102,13 +102,24 @@ class SummedLoss:
             losses = losses - self.offset
         return jnp.sum(self.weight * losses), finite.all()
 
+    def split_over(self, mesh: Mesh) -> "SummedLoss":
+        """The same sum, with its rows padded and shared out among the devices."""
+        extra = -len(self.weight) % mesh.size
+        rows = np.pad(np.arange(len(self.weight)), (0, extra))
+        y, offset = jax.tree.map(
+            lambda array: put(array[..., rows], mesh, array.ndim - 1), (self.table.y, self.offset)
+        )
+        weight = put(np.pad(self.weight, (0, extra)), mesh, 0)
+        table = replace(self.table, y=y)
+        return replace(self, table=table, weight=weight, offset=offset, mesh=mesh)
+
     def _sum_over_devices(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         assert self.mesh is not None
-        (axis,), extra = self.mesh.axis_names, -len(self.weight) % self.mesh.size
-        per_row = {name: inputs[name] for name in self.table.layout.per_row}
-        lengthened = np.pad(np.arange(len(self.weight)), (0, extra))
-        offset = None if self.offset is None else self.offset[lengthened]
-        per_row = self.table.layout.row_inputs(per_row, lengthened) if extra else per_row
+        (axis,), layout, rows = self.mesh.axis_names, self.table.layout, len(self.table.position)
+        per_row = {name: inputs[name] for name in layout.per_row}
+        if rows < len(self.weight):
+            lengthened = np.pad(np.arange(rows), (0, len(self.weight) - rows))
+            per_row = layout.row_inputs(per_row, lengthened)
 
         def local(y: jax.Array, by_row: Any, shared: Inputs) -> jax.Array:
             weight, offset, per_row = by_row
@@ -119,9 +130,8 @@ class SummedLoss:
         summed = jax.shard_map(
             local, mesh=self.mesh, in_specs=specs, out_specs=specs[2], check_vma=False
         )
-        by_row = (np.pad(self.weight, (0, extra)), offset, per_row)
         shared = {name: value for name, value in inputs.items() if name not in per_row}
-        return summed(self.table.y[:, lengthened], by_row, shared), jnp.asarray(True)
+        return summed(self.table.y, (self.weight, self.offset, per_row), shared), jnp.asarray(True)
 
     def _evaluate(self, inputs: Inputs, temperature: jax.Array) -> tuple[jax.Array, jax.Array]:
         total, finite = (self._sum if self.mesh is None else self._sum_over_devices)(inputs)

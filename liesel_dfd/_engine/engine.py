@@ -1,7 +1,7 @@
 """A Goose engine whose chains carry only what is sampled, and share everything else."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -38,10 +38,8 @@ class Job:
 
     def quantities(self, keys: Any, model_state: Any, epoch: Any) -> dict[str, Any]:
         own = keys[len(self.kernels) :]
-        return {
-            g.identifier: g.generate(own[i], model_state, epoch)
-            for i, g in enumerate(self.generators)
-        }
+        pairs = zip(self.generators, own, strict=True)
+        return {g.identifier: g.generate(key, model_state, epoch) for g, key in pairs}
 
     def draw(self, state: Any, keys: jax.Array, epoch: Any) -> tuple[Any, Any]:
         position, kernel_states = state
@@ -51,9 +49,8 @@ class Job:
             outcome = kernel.transition(keys[i], kernel_states[i], model_state, epoch)
             self._require_unchanged(kernel, model_state, outcome.model_state)
             model_state = outcome.model_state
-            infos[kernel.identifier] = (
-                outcome.info.minimize() if self.minimize_infos else outcome.info
-            )
+            info = outcome.info
+            infos[kernel.identifier] = info.minimize() if self.minimize_infos else info
             new_states.append(outcome.kernel_state)
         new = (self.interface.extract_position(list(position), model_state), new_states)
         record = (
@@ -77,9 +74,7 @@ class Job:
     def chunk(self, state: Any, keys: jax.Array, epoch: Any, count: jax.Array) -> tuple[Any, Any]:
         """`count` draws. As that is a run-time value, epochs of any length share one program."""
         draw = stage(self.draw, state, keys[0], epoch)
-        shapes = jax.tree.unflatten(draw.code.structure, [v.aval for v in draw.code.jaxpr.outvars])[
-            1
-        ]
+        _, shapes = draw.code.structure.unflatten([v.aval for v in draw.code.jaxpr.outvars])
         records = jax.tree.map(lambda s: jnp.zeros((len(keys), *s.shape), s.dtype), shapes)
 
         def step(i: jax.Array, carry: Any) -> Any:
@@ -91,13 +86,7 @@ class Job:
 
 
 def _later(epoch: gs.EpochState, by: Any) -> gs.EpochState:
-    return gs.EpochState(
-        epoch.config,
-        epoch.nth_epoch,
-        epoch.time + by,
-        epoch.time_before_epoch,
-        epoch.time_in_epoch + by,
-    )
+    return replace(epoch, time=epoch.time + by, time_in_epoch=epoch.time_in_epoch + by)
 
 
 def _strong(tree: Any) -> Any:
@@ -124,9 +113,7 @@ class Engine(gs.Engine):
         self._planned = sum(config.duration for config in epochs[1:])
         self._bar: Any = None
         self._warm = False
-        self._records: list[EpochChainManager] = [
-            EpochChainManager(apply_thinning=thin) for thin in (True, False, False, True)
-        ]
+        self._records: list[Any] = [EpochChainManager(thin) for thin in (True, False, False, True)]
         self._tuning: ListChain = ListChain()
         self._states = [self._initial_state(kernel) for kernel in job.kernels]
 
@@ -167,6 +154,7 @@ class Engine(gs.Engine):
 
     def get_results(self) -> gs.SamplingResults:
         job, (positions, infos, states, quantities) = self._job, self._records
+        owners = {key: k.identifier for k in job.kernels for key in k.position_keys}
         return gs.SamplingResults(
             positions=positions,
             transition_infos=infos,
@@ -175,9 +163,7 @@ class Engine(gs.Engine):
             kernel_states=Option(states if job.store_kernel_states else None),
             full_model_states=Option(None),
             kernel_classes=Option({k.identifier: type(k) for k in job.kernels}),
-            kernels_by_pos_key=Option(
-                {p: k.identifier for k in job.kernels for p in k.position_keys}
-            ),
+            kernels_by_pos_key=Option(owners),
         )
 
     def _keys(self, *shape: int) -> np.ndarray:

@@ -10,9 +10,10 @@ import liesel.model as lsl
 import numpy as np
 from jax.sharding import Mesh
 
+from .._jax.arrays import put
 from .._jax.memory import require_memory
 from .._jax.program import compiled, digest
-from .._model.graph import is_sampled, key_of
+from .._model.graph import fixed_sources, is_sampled, key_of
 from .._model.nodes import LossNode, loss_nodes
 from .engine import Engine, Job
 from .placement import Devices, Shard, Threads, mesh_for
@@ -117,15 +118,13 @@ class _Builder(gs.EngineBuilder):
             if not part.has_model():
                 part.set_model(self._interface)
             part.identifier = part.identifier or f"kernel_{i:02d}"
-        recorded = [key for kernel in self.kernels for key in kernel.position_keys]
-        recorded = [
-            k for k in recorded + self.positions_included if k not in self.positions_excluded
-        ]
+        recorded = [p for k in self.kernels for p in k.position_keys] + self.positions_included
+        recorded = [k for k in recorded if k not in self.positions_excluded]
         self._require_room(recorded)
 
         mesh = mesh_for(self._shard, self._chains)
         split = mesh if self._shard == "rows" else None
-        shared, rows = dict(self._shared), set()
+        shared, rows = dict(self._shared), False
         first = {key: value[0] for key, value in positions.items()}
         for node in loss_nodes(self._graph):
             # A recorded log-probability must be the true one, without an offset.
@@ -158,22 +157,23 @@ class _Builder(gs.EngineBuilder):
 
     def _fit_to_devices(
         self, node: LossNode, shared: dict[str, Any], centre: dict | None, mesh: Mesh | None
-    ) -> set[int]:
-        """Put a version of the node's data into the state whose loss is centred and split."""
+    ) -> bool:
+        """Centre and split the node's loss in the state. Returns whether its rows were split."""
         state = shared[node.data_node.name]
         seen, inputs = state.value, node.input_values()
         plain = total = node.total(seen, inputs)
-        large = (
-            plain.table.counts.sum() * plain.table.layout.sites * node.temperature > _LARGE_LOG_PROB
-        )
-        if centre is not None and large:
+        size = plain.table.counts.sum() * plain.table.layout.sites * node.temperature
+        if centre is not None and size > _LARGE_LOG_PROB:
             losses = compiled(lambda at: plain.unit_losses(node.loss_inputs(at))[0], centre)(centre)
             total = replace(total, offset=np.nan_to_num(np.asarray(losses), posinf=0, neginf=0))
         if mesh is not None and total.table.terms is None and total.stretch is None:
-            total = replace(total, mesh=mesh)
+            total = total.split_over(mesh)
+            per_row = [node.kwinputs[name] for name in total.table.layout.per_row]
+            for source in fixed_sources(per_row, ()):
+                value = shared[source.name].value
+                if source.var and source.var.observed and np.shape(value)[:1] == total.weight.shape:
+                    shared[source.name] = lsl.NodeState(put(value, mesh, 0), False)
         if total is not plain:
             derived = {k: total if v is plain else v for k, v in seen.derived.items()}
             shared[node.data_node.name] = state._replace(value=replace(seen, derived=derived))
-        return (
-            {len(total.weight) + -len(total.weight) % mesh.size} if total.mesh and mesh else set()
-        )
+        return total.mesh is not None

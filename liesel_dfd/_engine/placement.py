@@ -11,8 +11,9 @@ from typing import Any, Literal
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
+from .._jax.arrays import put
 from .._jax.program import run, stage
 
 type Shard = Literal["chains", "rows"]
@@ -95,29 +96,24 @@ class Devices:
     """Chains are vectorised, and either they or the rows of the data are split over a mesh."""
 
     def __init__(
-        self, chunk: Chunk, state: Any, keys: np.ndarray, epoch: Any, mesh: Mesh, rows: set[int]
+        self, chunk: Chunk, state: Any, keys: np.ndarray, epoch: Any, mesh: Mesh, rows: bool
     ) -> None:
-        """`rows` holds the lengths of the arrays to split; if it is empty, chains are split."""
-        self._whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), (AXIS,)))
-        self._chains = self._whole if rows else split
+        self._mesh, self._chain_axis = mesh, None if rows else 0
         together = jax.vmap(chunk, (0, 0, None, None))
         if not rows:
-            specs = (split.spec, split.spec, PartitionSpec(), PartitionSpec())
+            specs = (PartitionSpec(AXIS), PartitionSpec(AXIS), PartitionSpec(), PartitionSpec())
             together = jax.shard_map(
-                together, mesh=mesh, in_specs=specs, out_specs=split.spec, check_vma=False
+                together, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False
             )
         program = stage(together, state, keys[:, :1].repeat(CHUNK, 1), epoch(0), np.int32(0))
-
-        def place(constant: Any) -> jax.Array:
-            axis = next((i for i, size in enumerate(np.shape(constant)) if size in rows), None)
-            spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
-            return _put(constant, NamedSharding(mesh, spec))
-
-        self._program = jax.tree.map(place, program)
+        # Rows of data arrive already split. Every device gets the whole of any other constant.
+        self._program = jax.tree.map(
+            lambda c: put(c, mesh) if getattr(c, "is_fully_replicated", True) else c, program
+        )
 
     def epoch(self, state: Any, keys: np.ndarray, epoch: Any, progress: Callable) -> Any:
         def call(state: Any, chunk: np.ndarray, *shared: Any) -> Any:
-            chunk, shared = _put(chunk, self._chains), _put(shared, self._whole)
+            chunk, shared = put(chunk, self._mesh, self._chain_axis), put(shared, self._mesh)
             state, records = run(self._program, state, chunk, *shared)
             return state, _gather(records)
 
@@ -127,16 +123,9 @@ class Devices:
 
         # Hosts must make the same calls, so their length cannot depend on a clock.
         size = CHUNK if jax.process_count() > 1 else 1
-        state, records = _in_chunks(call, _put(state, self._chains), keys, epoch, done, size)
+        state = put(state, self._mesh, self._chain_axis)
+        state, records = _in_chunks(call, state, keys, epoch, done, size)
         return _gather(state), records
-
-
-def _put(tree: Any, sharding: NamedSharding) -> Any:
-    def put(leaf: Any) -> jax.Array:
-        values = np.asarray(leaf, jax.typeof(leaf).dtype)
-        return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
-
-    return jax.tree.map(put, tree)
 
 
 def _gather(tree: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 type AnyArray = Any
 """A NumPy or JAX array, or a tracer of one."""
@@ -61,3 +62,15 @@ def as_key(seed: Any) -> jax.Array:
     if not hasattr(seed, "dtype"):
         raise TypeError(f"`seed` must be a whole number or a PRNG key, but got {seed!r}.")
     return jax.random.wrap_key_data(seed) if seed.dtype == np.uint32 else seed
+
+
+def put(tree: Any, mesh: Mesh, axis: int | None = None) -> Any:
+    """Copy arrays to every device of a mesh, or split them along `axis`."""
+    spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, *mesh.axis_names)
+    sharding = NamedSharding(mesh, spec)
+
+    def one(leaf: Any) -> jax.Array:
+        values = np.asarray(leaf, jax.typeof(leaf).dtype)
+        return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
+
+    return jax.tree.map(one, tree)

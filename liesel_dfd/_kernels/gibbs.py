@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import jax
@@ -104,28 +105,26 @@ def attach_gibbs(var: lsl.Var | Iterable[lsl.Var], draw: Draw, *, order: int = 9
     >>> gs.LieselMCMC(model).get_kernel_list()
     [CheckedGibbsKernel(['p'], identifier='')]
     """
-    block = list(var) if isinstance(var, Iterable) and not isinstance(var, str) else [var]
+    block: list[Any] = (
+        list(var) if isinstance(var, Iterable) and not isinstance(var, str) else [var]
+    )
     if not block:
         raise ValueError("attach_gibbs needs at least one variable, but got none.")
     for member in block:
         check_attachable(member, order, "attach_gibbs")
-    variables = [member for member in block if isinstance(member, lsl.Var)]
-    names = [member.name for member in variables]
+    names = [member.name for member in block]
     if not all(names) or len(set(names)) < len(names):
         raise ValueError(
             f"draw returns values by name, so each variable needs a name of its own; got {names}."
         )
-    model = variables[0].model
-    if len({member.model for member in variables} - {None}) > 1:
+    if len({member.model for member in block} - {None}) > 1:
         raise ValueError(f"{names} belong to different models. Take them all from one model.")
-    draw_with_model = _with_model_argument(draw)
-    if model is not None:
-        _try_out(draw_with_model, model, {member.name: member.value for member in variables})
+    _with_model_argument(draw)
 
     # Goose requires the members of a group to share the very same dictionary.
     kernel_kwargs = {"draw": draw}
     group = _GROUP_PREFIX + ",".join(names) if len(names) > 1 else None
-    for member in variables:
+    for member in block:
         member.inference = gs.MCMCSpec(CheckedGibbsKernel, kernel_kwargs, group, order=order)
 
 
@@ -162,33 +161,13 @@ def _with_model_argument(draw: Draw) -> Draw:
     if not callable(draw):
         raise TypeError(f"{expected}, but {draw!r} is not a function.")
     signature = inspect.signature(draw)
-
-    def accepts(count: int) -> bool:
-        try:
-            signature.bind(*range(count))
-        except TypeError:
-            return False
-        return True
-
-    if accepts(2):
+    with suppress(TypeError):
+        signature.bind("prng_key", "model_state")
         return lambda prng_key, model_state, model: draw(prng_key, model_state)
-    if accepts(3):
+    with suppress(TypeError):
+        signature.bind("prng_key", "model_state", "model")
         return draw
     raise TypeError(f"{expected}, but it takes {signature}.")
-
-
-def _try_out(draw: Draw, model: lsl.Model, current: Mapping[str, Any]) -> None:
-    """Check what ``draw`` returns ahead of sampling, by tracing it."""
-
-    def trace() -> None:
-        try:
-            drawn = draw(jax.random.PRNGKey(0), model.state, gs.LieselInterface(model))
-        except Exception:
-            # It may use names that are defined later. A true fault recurs in the kernel.
-            return
-        _check_names_and_shapes(drawn, current)
-
-    jax.eval_shape(trace)
 
 
 def _check_names_and_shapes(drawn: object, current: Mapping[str, Any]) -> Position:
