@@ -1,7 +1,4 @@
-"""The five benchmark workloads, as a user of liesel_dfd would write them.
-
-The data, priors and temperatures are those of `../shared/bench/baseline.py`.
-"""
+"""The five benchmark workloads, as a user of liesel_dfd would write them."""
 
 import jax.numpy as jnp
 import liesel.model as lsl
