@@ -17,7 +17,7 @@ SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
 def shared(name):
-    """A table or the exact answers from the data folder beside the checkout."""
+    """A table or stored answers from an optional folder beside the clone."""
     if not SHARED.exists():
         pytest.skip("needs the real data in ../shared/data")
     path = SHARED / name
@@ -30,6 +30,11 @@ def normal(name, shape=(), scale=2.5):
 
 def model_of(y, node):
     return lsl.Model([lsl.Var.new_obs(y, node, name="y")])
+
+
+def cmp_regression(y, covariates, **options):
+    """A CMP model whose covariates act on the log rate."""
+    return lsl.Model([dfd.response(dfd.CMP(), y, covariates=covariates, **options)])
 
 
 def coin_flips(seed=42):

@@ -4,9 +4,19 @@ import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
 import pandas as pd
+import public_data
 import pytest
 import tensorflow_probability.substrates.jax.distributions as tfd
-from helpers import coin_flips, coin_model, ising_rows, model_of, normal, run, shared
+from helpers import (
+    cmp_regression,
+    coin_flips,
+    coin_model,
+    ising_rows,
+    model_of,
+    normal,
+    run,
+    shared,
+)
 from workloads import build
 
 import liesel_dfd as dfd
@@ -33,31 +43,43 @@ def test_constant_column_is_refused_by_name_and_changes_nothing(call):
     assert all(var.inference is None for var in model.vars.values())
 
 
+def shallow_items():
+    """Six items whose DFD has a minimum, but no sound one."""
+    return public_data.aggression().iloc[:, :18:3]
+
+
 @pytest.mark.parametrize(
-    ("data", "columns", "fault"),
+    ("load", "fault"),
     [
-        ("adhd", slice(1, None), "no minimum"),
-        ("adhd", slice(1, 7), "few extreme terms"),
-        ("leukaemia", slice(2, None), "no minimum"),
+        (public_data.aggression, "no minimum"),
+        (shallow_items, "few extreme terms"),
+        (public_data.genres, "no minimum"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (lambda: shared("adhd.csv").iloc[:, 1:], "no minimum"),
+                (lambda: shared("adhd.csv").iloc[:, 1:7], "few extreme terms"),
+                (lambda: shared("leukaemia.csv").iloc[:, 2:], "no minimum"),
+            ]
+        ),
     ],
 )
-def test_real_networks_are_refused(data, columns, fault):
-    model = dfd_model(dfd.Ising(), shared(f"{data}.csv").iloc[:, columns])
+def test_real_networks_are_refused(load, fault):
+    model = dfd_model(dfd.Ising(), load())
     for call in CALLS:
         with pytest.raises(dfd.IllPosedError, match=f"{fault}.*Responsible: column"):
             call(model)
 
 
 def test_takeover_bids_are_refused():
-    table, terms = shared("takeoverbids.csv"), shared("exact.json")["cmp"]["takeoverbids"]["terms"]
-    model = dfd_model(dfd.CMP(), table.numbids, covariates=table[terms[1:-1]])
+    model = cmp_regression(*public_data.takeover_bids(), loss=dfd.DFD, temperature=0.1)
     for call in CALLS:
         with pytest.raises(dfd.IllPosedError, match=r"Responsible: row \d+.*LogisticRatio"):
             call(model)
 
 
 def test_an_expert_can_switch_the_check_off():
-    model = dfd_model(dfd.Ising(), shared("adhd.csv").iloc[:, 1:7])
+    model = dfd_model(dfd.Ising(), shallow_items())
     assert np.abs(dfd.minimize(model, check=False).position["coupling"]).max() > 4
     dfd.attach_nuts(model, check=False)
     assert isinstance(model.vars["coupling"].inference, gs.MCMCSpec)
@@ -86,10 +108,10 @@ def test_another_node_can_supply_what_one_lacks():
 
 def test_a_node_that_weighs_next_to_nothing_supplies_nothing():
     field, coupling = normal("field", 6), normal("coupling", 15)
-    symptoms = shared("adhd.csv").iloc[:, 1:7].to_numpy()
+    items = shallow_items().to_numpy()
     noise = np.random.default_rng(0).integers(0, 2, (2000, 6))
     nodes = [dfd.DFD(dfd.Ising(), temperature=0.1, field=field, coupling=coupling) for _ in "ab"]
-    model = lsl.Model(list(map(lsl.Var.new_obs, (symptoms, noise), nodes, "ab")))
+    model = lsl.Model(list(map(lsl.Var.new_obs, (items, noise), nodes, "ab")))
     assert accepted(model)
     model.vars["b_temperature"].value = 1e-6
     field.inference = coupling.inference = None
@@ -136,6 +158,11 @@ def test_a_balanced_network_and_real_counts_pass():
     assert accepted(
         build("network", ising_rows(rng, np.zeros(30), rng.normal(0, 0.1, 435), 2000), 0.05)
     )
+    assert accepted(build("genes", public_data.goals().to_numpy(), 1.0))
+
+
+@pytest.mark.slow
+def test_real_gene_counts_pass():
     assert accepted(build("genes", shared("brca_10.csv").to_numpy(), 1.0))
 
 

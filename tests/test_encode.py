@@ -1,30 +1,24 @@
 import io
 import logging
-from pathlib import Path
 
 import jax.numpy as jnp
 import liesel.model as lsl
 import numpy as np
 import pandas as pd
+import public_data
 import pytest
+from helpers import shared
 
 from liesel_dfd._core.spaces import Binary, Categorical, Counts, Labels, Ordinal
 from liesel_dfd._data.design import design_matrix
 from liesel_dfd._data.encode import encode
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
 BITS = np.array([[0, 1], [1, 1], [1, 0], [0, 0]])
 RATINGS = np.array([[0, 1], [1, 3], [2, 0], [3, 2], [4, 1]])
 
 
 def csv(text, **options):
     return pd.read_csv(io.StringIO(text), **options)
-
-
-def real(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"{name} is not available")
-    return pd.read_csv(DATA / name)
 
 
 @pytest.mark.parametrize("dtype", [None, object, "category"])
@@ -157,6 +151,20 @@ def test_kind_settles_small_numbers():
 
 
 @pytest.mark.parametrize(
+    ("load", "space", "start"),
+    [
+        (lambda: public_data.takeover_bids()[0].to_frame(), Counts(), 0),
+        (lambda: public_data.articles().to_frame(), Counts(), 0),
+        (public_data.neuroticism, Ordinal([6] * 5), 1),
+        (public_data.aggression, Binary(), 0),
+        (public_data.genres, Binary(), 0),
+    ],
+)
+def test_real_tables(load, space, start):
+    assert_recognised(load(), space, start)
+
+
+@pytest.mark.parametrize(
     ("name", "columns", "space", "start"),
     [
         ("brca_10.csv", slice(None), Counts(), 0),
@@ -169,8 +177,12 @@ def test_kind_settles_small_numbers():
         ("leukaemia.csv", slice(2, None), Binary(), 0),
     ],
 )
-def test_real_tables(name, columns, space, start):
-    table = real(name).iloc[:, columns]
+@pytest.mark.slow
+def test_further_real_tables(name, columns, space, start):
+    assert_recognised(shared(name).iloc[:, columns], space, start)
+
+
+def assert_recognised(table, space, start):
     encoded = encode(table)
     assert encoded.space == space
     np.testing.assert_array_equal(encoded.values, table.to_numpy() - start)
@@ -208,7 +220,6 @@ def test_liesel_takes_the_result():
 
 
 def test_spreadsheet():
-    pytest.importorskip("openpyxl")
     file = io.BytesIO()
     pd.DataFrame({"a": [1, "2", None, 3], "b": [True, False, None, True]}).to_excel(
         file, index=False

@@ -7,7 +7,7 @@ import liesel.model as lsl
 import numpy as np
 import pytest
 from cases import CASES, grid
-from helpers import model_of, shared
+from helpers import model_of
 from scipy import special, stats
 
 import liesel_dfd as dfd
@@ -95,21 +95,18 @@ def test_relabelling_does_not_change_a_potts_fit(loss):
 
 
 def test_hypergeometric_probabilities():
-    exact, family = (
-        shared("exact.json")["noncentral_hypergeometric"],
-        dfd.NoncentralHypergeometric(),
-    )
-    pmf = exact["pmf"]
-    y = np.array([[x, pmf["n"] - x] for x in pmf["x"]])
-    node = dfd.Pseudolikelihood(family, log_odds=np.log(pmf["odds"]), sizes=[pmf["m1"], pmf["m2"]])
-    np.testing.assert_allclose(np.exp(-dfd.pointwise_loss(model_of(y, node))), pmf["p"], rtol=1e-4)
+    family, first = dfd.NoncentralHypergeometric(), np.arange(11)
+    node = dfd.Pseudolikelihood(family, log_odds=np.log(2.5), sizes=[10, 15])
+    chances = np.exp(-dfd.pointwise_loss(model_of(np.stack([first, 12 - first], 1), node)))
+    np.testing.assert_allclose(chances, stats.nchypergeom_fisher(25, 10, 12, 2.5).pmf(first), 1e-4)
 
-    table = exact["multivariate"]
-    states = [s for s in itertools.product(*(range(m + 1) for m in table["m"])) if sum(s) == 10]
-    log_odds, sizes = np.log(table["odds"][:-1]) - np.log(table["odds"][-1]), np.array(table["m"])
-    log_q = jax.jit(jax.vmap(lambda y: family.log_q(y, log_odds, sizes)))(np.array(states))
-    chance = special.softmax(log_q)[states.index(tuple(table["x"]))]
-    assert chance == pytest.approx(table["p"], rel=1e-4)
+    sizes, odds = np.array([8, 10, 12]), np.array([1, 2, 0.5])
+    states = np.array([s for s in itertools.product(*map(range, sizes + 1)) if sum(s) == 10])
+    log_odds = np.log(odds[:-1] / odds[-1])
+    log_q = jax.jit(jax.vmap(lambda y: family.log_q(y, log_odds, sizes)))(states)
+    # Independent binomials with these odds, given their total.
+    expected = special.softmax(stats.binom.logpmf(states, sizes, odds / (1 + odds)).sum(1))
+    np.testing.assert_allclose(special.softmax(log_q), expected, rtol=1e-4)
 
 
 def test_binary_rows_with_a_fixed_number_of_ones():

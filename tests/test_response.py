@@ -2,16 +2,18 @@
 
 from functools import partial
 
+import exact
 import jax
 import liesel.model as lsl
 import numpy as np
 import pandas as pd
+import public_data
 import pytest
 import statsmodels.api as sm
 import tensorflow_probability.substrates.jax.distributions as tfd
 from cases import CASES, SIZES
 from helpers import normal, shared
-from scipy import stats
+from scipy import ndimage, stats
 
 import liesel_dfd as dfd
 
@@ -147,6 +149,15 @@ def test_a_lattice_with_covariates_under_a_mask():
     np.testing.assert_allclose([found["intercept"], *found["slopes"]], reference, atol=1e-3)
 
 
+def test_the_lattices_pseudolikelihood_is_a_logistic_regression_on_the_neighbours():
+    image = public_data.brambles()
+    found = dfd.minimize(model_for(dfd.Lattice(), image)).position
+    pull = ndimage.convolve(2 * image - 1, [[0, 1, 0], [1, 0, 1], [0, 1, 0]], mode="constant")
+    reference = sm.Logit(image.ravel(), sm.add_constant(pull.ravel())).fit(disp=False).params
+    np.testing.assert_allclose([found["field"], found["coupling"]], reference, atol=1e-3)
+
+
+@pytest.mark.slow
 def test_the_endive_field():
     image = shared("endive.csv").pivot(index="row", columns="col", values="disease")
     found = dfd.minimize(model_for(dfd.Lattice(), image)).position
@@ -155,11 +166,11 @@ def test_the_endive_field():
 
 
 def test_the_admission_tables():
-    table = shared("ucb_admissions.csv")
-    cases, sizes = table.filter(like="admitted"), table.filter(like="total")
+    cases, sizes = public_data.admissions()
     found = dfd.minimize(model_for(dfd.NoncentralHypergeometric(), cases, sizes=sizes)).position
-    exact = shared("exact.json")["noncentral_hypergeometric"]["ucb_common"]
-    assert found["log_odds"] == pytest.approx(exact["log_odds"], abs=1e-3)
+    assert found["log_odds"] == pytest.approx(
+        exact.common_log_odds(cases, sizes).estimate[0], abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("to_float32", [True, False])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
+import public_data
 import pytest
 import selection_study
 from helpers import fit, ising_rows, model_of, shared
@@ -138,9 +139,13 @@ def test_bad_hyperparameters(options):
 
 
 @pytest.mark.slow
-def test_indicators_mix_on_eighteen_symptoms():
-    frame = shared("adhd.csv").iloc[:, 1:]
-    model = lsl.Model([dfd.response(dfd.Ising(), frame, coupling=dfd.spike_and_slab)])
+@pytest.mark.parametrize(
+    "load",
+    [lambda: public_data.aggression().iloc[:, :10], lambda: shared("adhd.csv").iloc[:, 1:]],
+    ids=["aggression", "adhd"],
+)
+def test_indicators_mix_on_real_items(load):
+    model = lsl.Model([dfd.response(dfd.Ising(), load(), coupling=dfd.spike_and_slab)])
     dfd.calibrate(model)
     began = time.perf_counter()
     first, second = (fit(model, seed=seed)["coupling_included"].mean((0, 1)) for seed in (1, 2))
@@ -155,6 +160,19 @@ def test_the_median_probability_graph_recovers_a_sparse_network():
     truth = np.array([edges for _, edges in data])
     assert found[truth].mean() >= 0.9
     assert np.mean(~truth[found]) <= 0.1
+
+
+@pytest.mark.slow
+def test_rare_genres_give_a_network_with_the_known_pairs():
+    model = lsl.Model(
+        [dfd.response(dfd.Ising(), public_data.genres(), coupling=dfd.spike_and_slab)]
+    )
+    dfd.calibrate(model)
+    edges = dfd.edges(model, fit(model, num_chains=2, adaptation=300, posterior=300))
+    selected = edges.query("selected")
+    print(selected[["mean", "inclusion"]])
+    assert 0 < len(selected) < len(edges)
+    assert selected.loc["Animation-Short", "mean"] > 0 > selected.loc["Drama-Documentary", "mean"]
 
 
 @pytest.mark.slow
