@@ -24,6 +24,12 @@ def shared(name):
     return json.loads(path.read_text()) if path.suffix == ".json" else pd.read_csv(path)
 
 
+def slow_except(values, *fast):
+    """Cases of one test argument, of which only `fast` are in the fast suite."""
+    assert set(fast) <= set(values)
+    return [pytest.param(v, marks=() if v in fast else pytest.mark.slow) for v in values]
+
+
 def normal(name, shape=(), scale=2.5):
     return lsl.Var.new_param(np.zeros(shape), lsl.Dist(tfd.Normal, 0.0, scale), name=name)
 

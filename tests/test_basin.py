@@ -106,6 +106,7 @@ def test_another_node_can_supply_what_one_lacks():
     np.testing.assert_allclose(estimate, np.log(pooled / (1 - pooled)), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_node_that_weighs_next_to_nothing_supplies_nothing():
     field, coupling = normal("field", 6), normal("coupling", 15)
     items = shallow_items().to_numpy()
@@ -153,6 +154,7 @@ def test_the_ten_coins_pass(temperature):
     assert accepted(coin_model(temperature=temperature))
 
 
+@pytest.mark.slow
 def test_a_balanced_network_and_real_counts_pass():
     rng = np.random.default_rng(0)
     assert accepted(
@@ -167,6 +169,7 @@ def test_real_gene_counts_pass():
 
 
 @pytest.mark.parametrize("kernel", [gs.NUTSKernel, gs.HMCKernel, gs.RWKernel])
+@pytest.mark.slow
 def test_a_runaway_under_a_stock_kernel_shows_in_the_error_summary(kernel):
     alpha = normal("alpha", 10)
     alpha.inference = gs.MCMCSpec(kernel)

@@ -60,6 +60,7 @@ def test_the_hierarchical_posterior_matches_exact_bayes():
         assert value.std() == pytest.approx(sd, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_strong_prior_keeps_its_meaning():
     y = np.repeat([[1], [0]], [150, 250], axis=0)
     model = model_of(y, dfd.DFD(dfd.Ising(), field=normal("field", scale=0.1)))
@@ -118,6 +119,7 @@ def test_numpy_indices_in_closures_work_in_both_precisions():
         np.testing.assert_allclose(draws.mean((0, 1)), estimate, atol=0.1)
 
 
+@pytest.mark.slow
 def test_many_small_groups_keep_their_variance_component():
     """With one binary site the pseudolikelihood is the likelihood, which quadrature integrates."""
     rng, group = np.random.default_rng(0), np.arange(300) % 100
@@ -141,6 +143,7 @@ def test_many_small_groups_keep_their_variance_component():
 
 
 @pytest.mark.parametrize("attached_first", [False, True])
+@pytest.mark.slow
 def test_a_bound_that_is_itself_sampled_does_not_confine_the_estimate(attached_first):
     top = lsl.Var.new_param(1.0, lsl.Dist(tfd.LogNormal, 1.0, 1.0), name="top")
     odds = lsl.Var.new_param(0.5, lsl.Dist(tfd.Uniform, 0.0, top), name="odds")
@@ -174,6 +177,7 @@ def test_a_regression_is_corrected_on_its_coefficients():
     np.testing.assert_allclose(result.table().std_error, np.diag(fisher) ** 0.5, rtol=0.04)
 
 
+@pytest.mark.slow
 def test_a_group_of_one_row_is_not_overconfident():
     y = np.random.default_rng(0).poisson(20, 200)
     y[0] = 20
@@ -192,6 +196,7 @@ def test_nodes_that_share_a_parameter_add_their_information():
     np.testing.assert_allclose(error, binomial_error(np.vstack(list(halves.values()))), rtol=0.1)
 
 
+@pytest.mark.slow
 def test_constant_columns_and_more_parameters_than_rows():
     y = np.random.default_rng(0).binomial(1, 0.3, (14, 12))
     y[:, 0], y[:, 1] = 0, 1
@@ -202,6 +207,7 @@ def test_constant_columns_and_more_parameters_than_rows():
     assert draws["field"][..., 0].mean() < -2 and draws["field"][..., 1].mean() > 2
 
 
+@pytest.mark.slow
 def test_an_estimate_on_the_boundary_gives_a_truncated_posterior():
     y = np.repeat([[1], [0]], [190, 210], axis=0)
     field = lsl.Var.new_param(1.0, lsl.Dist(tfd.HalfNormal, 10.0), name="field")
@@ -268,6 +274,7 @@ def test_the_scalar_rule_refuses_refits_that_run_away():
         dfd.calibrate(model, "scalar")
 
 
+@pytest.mark.slow
 def test_the_scalar_rule_on_the_papers_ising_model():
     path = np.eye(10, k=1) + np.eye(10, k=-1)
     adjacent = np.kron(path, np.eye(10)) + np.kron(np.eye(10), path)

@@ -4,7 +4,7 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import fit, ising_rows
+from helpers import fit, ising_rows, slow_except
 from scipy.stats.contingency import association, crosstab
 
 import liesel_dfd as dfd
@@ -27,6 +27,7 @@ def coins(**options):
     return dfd.predictive_check(independent, at(field=np.zeros(3)), **{"seed": 1} | options)
 
 
+@pytest.mark.slow
 def test_flags_independence_on_dependent_data_and_passes_the_network():
     y = ising_rows(np.random.default_rng(0), np.full(5, -1.0), [1, 0, 0, 1, 1, 0, 0, 1, 0, 1], 500)
     checks = []
@@ -40,6 +41,7 @@ def test_flags_independence_on_dependent_data_and_passes_the_network():
     assert checks[1].passed and not checks[0].passed
 
 
+@pytest.mark.slow
 def test_a_true_model_fails_at_the_stated_rate_despite_many_entries_and_ties():
     rng = np.random.default_rng(0)
     shares = np.geomspace(0.005, 0.5, 12)
@@ -108,7 +110,7 @@ def test_ordinal_items_with_different_numbers_of_levels():
     assert check.passed and check.verdicts["entries"].tolist() == [8, 1, 7]
 
 
-@pytest.mark.parametrize("mean", [3.0, 400.0])
+@pytest.mark.parametrize("mean", slow_except([3.0, 400.0], 3.0))
 def test_one_column_of_counts(mean):
     rng, poisson = np.random.default_rng(0), at(log_rate=np.log(mean), dispersion=1)
     for y, fits in ((rng.poisson(mean, 300), True), (rng.poisson(rng.gamma(3, mean / 3, 300)), 0)):
@@ -133,6 +135,7 @@ def test_one_masked_image_is_checked_by_neighbour_agreement():
     assert not check.replicated["hidden"].any()
 
 
+@pytest.mark.slow
 def test_fixed_totals_are_not_checked():
     first = np.random.default_rng(0).hypergeometric(10, 10, 8, 100)
     tables = model(dfd.NoncentralHypergeometric(), np.stack([first, 8 - first], 1), sizes=10)

@@ -20,6 +20,7 @@ def test_leave_one_out_has_its_closed_form():
 
 
 @pytest.mark.parametrize("kind", [dfd.DFD, dfd.Pseudolikelihood])
+@pytest.mark.slow
 def test_the_true_structure_wins_at_any_temperature(kind):
     y = ising_rows(np.random.default_rng(0), np.full(4, -0.5), [1, 0, 0, 1, 0, -1], 1500)
 

@@ -77,6 +77,7 @@ def test_variance_of_data_and_of_a_prior_reads_the_current_state():
     assert_follows(values, stats.invgamma(3 + 8 / 2, scale=2 + squares / 2))
 
 
+@pytest.mark.slow
 def test_precision_by_group_leaves_out_observations_with_another_scale():
     def scale(x, other):
         return jnp.where(np.arange(6) < 5, 1 / jnp.sqrt(x[GROUP]), 9.0)
@@ -97,6 +98,7 @@ def test_mean_is_broadcast_over_rows_and_children():
     assert_follows((values - means).ravel(), stats.norm(0, precision**-0.5))
 
 
+@pytest.mark.slow
 def test_long_mean_follows_the_model_where_an_index_is_clamped():
     index = jnp.array([0, 1023, 1024, 2049, 2999, 3000])
     x = parameter("mean", (3000,))
@@ -108,6 +110,7 @@ def test_long_mean_follows_the_model_where_an_index_is_clamped():
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_regression_coefficients_are_drawn_jointly(seed):
     design = np.random.default_rng(seed).normal(1, 1, (6, 3)).astype("f")
     model = model_of("mean", lambda x, other: other + design @ x / 2 - x.sum(), (3,))
@@ -120,6 +123,7 @@ def test_regression_coefficients_are_drawn_jointly(seed):
     np.testing.assert_allclose(np.cov(white.T), np.eye(3), atol=0.08)
 
 
+@pytest.mark.slow
 def test_probability_of_bernoulli_and_binomial_children():
     x = parameter("probability")
     coins = lsl.Var.new_obs(COINS, lsl.Dist(tfd.Bernoulli, probs=x), name="coins")
@@ -232,6 +236,7 @@ def test_unsuitable_variables_are_refused():
             attach_conjugate_gibbs(var)
 
 
+@pytest.mark.slow
 def test_kernel_survives_building_transforming_copying_and_saving(tmp_path):
     x = parameter("mean")
     attach_conjugate_gibbs(x)
@@ -260,6 +265,7 @@ def test_chains_start_apart_inside_the_support(kind):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_draws_keep_the_dtype_under_x64(dtype):
     with jax.enable_x64():
         x = lsl.Var.new_param(np.zeros(2), lsl.Dist(tfd.Normal, dtype(1), dtype(2)), name="x")

@@ -35,7 +35,13 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize(("family", "calibrated"), [(True, False), (False, False), (True, True)])
+@pytest.mark.parametrize(
+    ("family", "calibrated"),
+    [
+        *(pytest.param(family, False, marks=pytest.mark.slow) for family in (True, False)),
+        (True, True),
+    ],
+)
 def test_new_data_and_temperatures_compile_nothing_and_are_used(family, calibrated):
     def alpha(y, temperature):
         model = build("coins", y, None if calibrated else temperature, family)
@@ -78,6 +84,7 @@ def test_results_are_ordinary_and_reproducible(tmp_path):
     assert not np.any(run(model, **options, seed=2).get_posterior_samples()["z"] == draws["z"])
 
 
+@pytest.mark.slow
 def test_stock_kernels_run_and_adapt():
     wide, narrow = normal("wide", 2, 30.0), normal("narrow", scale=0.5)
     wide.inference = gs.MCMCSpec(
@@ -92,6 +99,7 @@ def test_stock_kernels_run_and_adapt():
     assert tuned["inverse_mass_matrix"][:, -1].mean() == pytest.approx(900, rel=0.3)
 
 
+@pytest.mark.slow
 def test_the_builder_takes_a_state_for_each_chain_and_further_epochs():
     model = build("coins", coin_flips(), 0.1)
     dfd.attach_nuts(model)

@@ -43,6 +43,7 @@ def test_fixed_inputs_are_checked_again_when_they_change():
         model.vars["sizes"].value = [5, 3]
 
 
+@pytest.mark.slow
 def test_a_large_sparse_graph():
     sites, rng = 450, np.random.default_rng(1)
     edges = rng.permuted(np.stack([np.arange(sites - 1), np.arange(1, sites)], 1), axis=1)
@@ -80,6 +81,7 @@ def test_spins_describe_the_same_distribution(name):
 
 
 @pytest.mark.parametrize("loss", [dfd.DFD, dfd.LogisticRatio, dfd.Pseudolikelihood])
+@pytest.mark.slow
 def test_relabelling_does_not_change_a_potts_fit(loss):
     rng, renamed = np.random.default_rng(3), np.array([2, 0, 1, 3])
     y = rng.choice(4, (800, 3), p=[0.2, 0.2, 0.25, 0.35])
@@ -109,6 +111,7 @@ def test_hypergeometric_probabilities():
     np.testing.assert_allclose(special.softmax(log_q), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_binary_rows_with_a_fixed_number_of_ones():
     node = dfd.DFD(dfd.NoncentralHypergeometric(), log_odds=np.log([4.0, 2.0]), sizes=1)
     y = dfd.simulate(model_of(np.array([[1, 0, 0], [0, 1, 1]]), node), seed=1, draws=1500)

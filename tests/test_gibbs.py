@@ -49,9 +49,8 @@ def step(model):
     return outcome.info.error_code, model.extract_position(list(model.vars), outcome.model_state)
 
 
-@pytest.mark.parametrize(
-    "kernels", ["user", pytest.param("derived", marks=pytest.mark.slow), "all derived"]
-)
+@pytest.mark.parametrize("kernels", ["user", "derived", "all derived"])
+@pytest.mark.slow
 def test_regression_matches_the_published_posterior(kernels):
     model = regression()
     if kernels == "user":
@@ -72,6 +71,7 @@ def test_regression_matches_the_published_posterior(kernels):
     np.testing.assert_allclose(draws.std(0), published_sd, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_nan_draws_show_in_the_error_summary():
     def draw(prng_key, model_state):
         value = jax.random.uniform(prng_key)

@@ -5,14 +5,29 @@ import liesel.model as lsl
 import numpy as np
 import pytest
 from cases import CASES, slow_loss
+from helpers import slow_except
 
 import liesel_dfd as dfd
 
-PAIRS = [
-    pytest.param(case, kind, id=f"{name}-{kind.__name__}")
-    for name, case in CASES.items()
-    for kind in case.losses()
-]
+
+def pairs(is_fast):
+    """Every case under every loss. The fast suite has those where is_fast(name, loss) holds."""
+    return [
+        pytest.param(
+            case,
+            kind,
+            id=f"{name}-{kind.__name__}",
+            marks=() if is_fast(name, kind) else pytest.mark.slow,
+        )
+        for name, case in CASES.items()
+        for kind in case.losses()
+    ]
+
+
+def in_turn(name, kind):
+    """One loss for each case, taken in turn."""
+    losses = CASES[name].losses()
+    return kind is losses[list(CASES).index(name) % len(losses)]
 
 
 def model_of(case, kind, y, inputs, **options):
@@ -29,7 +44,7 @@ def value_and_gradient(model):
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(position)
 
 
-@pytest.mark.parametrize(("case", "kind"), PAIRS)
+@pytest.mark.parametrize(("case", "kind"), pairs(in_turn))
 def test_value_and_gradient_match_the_definition(case, kind):
     rng = np.random.default_rng(1)
     inputs = case.inputs(rng)
@@ -51,7 +66,9 @@ def test_value_and_gradient_match_the_definition(case, kind):
             var.value = np.float32(inputs[name])
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.per_row])
+@pytest.mark.parametrize(
+    "name", slow_except([k for k, case in CASES.items() if case.per_row], "binary", "ising", "cmp")
+)
 def test_inputs_for_each_row(name):
     case, rng = CASES[name], np.random.default_rng(2)
     shared = case.inputs(rng)
@@ -66,7 +83,7 @@ def test_inputs_for_each_row(name):
     np.testing.assert_allclose(dfd.pointwise_loss(model.vars["y"]), expected, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize(("case", "kind"), PAIRS)
+@pytest.mark.parametrize(("case", "kind"), pairs(lambda name, _: name in ("ising", "cmp")))
 def test_population_loss_is_smallest_at_the_truth(case, kind):
     rng = np.random.default_rng(3)
     truth, states = case.inputs(rng), case.states()

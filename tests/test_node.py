@@ -83,6 +83,7 @@ def test_predict_with_new_data():
     np.testing.assert_allclose(predicted["y_log_prob"], expected, rtol=2e-5)
 
 
+@pytest.mark.slow
 def test_minibatches_find_the_minimum():
     model = coin_model(kind=dfd.LogisticRatio, temperature=1.0)
     stopper = gs.Stopper(max_iter=400, patience=400)
@@ -207,6 +208,7 @@ def test_bad_temperatures(temperature):
 
 
 @pytest.mark.parametrize("to_float32", [True, False])
+@pytest.mark.slow
 def test_x64(to_float32):
     with jax.enable_x64():
         model = lsl.Model([coins(FLIPS.astype(float))], to_float32=to_float32)
@@ -314,6 +316,7 @@ def test_a_node_that_does_not_fit_the_data_can_be_replaced_again():
 
 
 @pytest.mark.parametrize("kind", [dfd.DFD, dfd.Pseudolikelihood])
+@pytest.mark.slow
 def test_many_rows_give_the_sum_of_their_parts_to_the_second_derivative(kind):
     """Two graphs in turn, since a derivative rule could keep the first one's edges."""
     rng = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow_probability.substrates.jax.bijectors as tfb
 import tensorflow_probability.substrates.jax.distributions as tfd
-from helpers import coin_model, fit, model_of, normal, run, worst_rhat
+from helpers import coin_model, fit, model_of, normal, run, slow_except, worst_rhat
 
 import liesel_dfd as dfd
 
@@ -27,7 +27,7 @@ def parameter(name, start, *prior):
     return lsl.Var.new_param(start, lsl.Dist(*prior), name=name)
 
 
-@pytest.mark.parametrize("temperature", PUBLISHED)
+@pytest.mark.parametrize("temperature", slow_except(PUBLISHED, 0.1))
 def test_coins_match_the_published_posterior(temperature):
     draws = fit(coin_model(temperature=temperature))
     values = draws["sigma"], draws["mu"], draws["z"][..., 0]
@@ -38,6 +38,7 @@ def test_coins_match_the_published_posterior(temperature):
 
 
 @pytest.mark.parametrize("engine", [gs.LieselMCMC, dfd.LieselMCMC])
+@pytest.mark.slow
 def test_scales_far_apart_need_few_steps(engine):
     """Goose's own kernel permutes the mass matrix here, and floors each variance at 0.001."""
     scales = {"c": 1e-4, "a": 10.0, "b": 0.1}
@@ -51,6 +52,7 @@ def test_scales_far_apart_need_few_steps(engine):
     assert results.get_posterior_transition_infos()["kernel_00"].leapfrog.mean() < 10
 
 
+@pytest.mark.slow
 def test_constrained_parameters_keep_their_names_and_distributions():
     top = parameter("top", 2.0, tfd.Uniform, 1.0, 3.0)
     logged = parameter("logged", 1.0, tfd.Gamma, 4.0, 2.0)
@@ -78,6 +80,7 @@ def test_constrained_parameters_keep_their_names_and_distributions():
     assert np.all(draws["below"] < draws["top"])
 
 
+@pytest.mark.slow
 def test_a_simplex_can_feed_a_loss():
     shares = parameter("shares", np.full(3, 1 / 3), tfd.Dirichlet, np.ones(3))
     node = dfd.DFD(
@@ -87,6 +90,7 @@ def test_a_simplex_can_feed_a_loss():
     np.testing.assert_allclose(draws.mean((0, 1)), [0.2, 0.3, 0.5], atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_centred_funnel_is_explored_to_its_neck():
     log_scale = normal("log_scale", scale=1.5)
     x = parameter("x", np.zeros(9), tfd.Normal, 0.0, lsl.Var.new_calc(jax.numpy.exp, log_scale))
@@ -94,6 +98,7 @@ def test_a_centred_funnel_is_explored_to_its_neck():
     np.testing.assert_allclose(np.quantile(draws, [0.025, 0.5, 0.975]), [-2.94, 0, 2.94], atol=0.3)
 
 
+@pytest.mark.slow
 def test_specs_are_kept_and_parameters_without_a_prior_stay_fixed():
     fixed = lsl.Var.new_param(3.0, name="fixed")
     own, free, alone = (
@@ -123,6 +128,7 @@ def test_a_saved_model_samples_as_the_original_does():
     np.testing.assert_array_equal(first, second)
 
 
+@pytest.mark.slow
 def test_a_gibbs_variance_beside_the_loss_matches_nuts():
     def variance_draws(gibbs):
         variance = parameter("variance", 1.0, tfd.InverseGamma, 3.0, 2.0)
@@ -141,6 +147,7 @@ def test_a_gibbs_variance_beside_the_loss_matches_nuts():
     assert variance_draws(True).mean() == pytest.approx(variance_draws(False).mean(), rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_million_rows_are_as_accurate_in_float32():
     y = np.random.default_rng(0).binomial(1, np.linspace(0.2, 0.7, 10), (10**6, 10))
     node = dfd.Pseudolikelihood(dfd.Ising(), temperature=1.0, field=normal("field", 10))
@@ -150,6 +157,7 @@ def test_a_million_rows_are_as_accurate_in_float32():
     np.testing.assert_allclose(draws.std((0, 1)), error, rtol=0.07)
 
 
+@pytest.mark.slow
 def test_float64():
     with jax.enable_x64():
         y = dfd.response(dfd.CMP(), np.random.default_rng(0).poisson(4, 500), dispersion=1.0)

@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import slow_except
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.text import Text
@@ -51,7 +52,7 @@ def texts(ax):
     return [text for text in ax.findobj(Text) if text.get_visible() and text.get_text()]
 
 
-@pytest.mark.parametrize("style", ["default", "dark_background"])
+@pytest.mark.parametrize("style", slow_except(["default", "dark_background"], "default"))
 def test_names_are_shown_as_typed_and_stand_out(small, check, style):
     model, draws = small
     plots = [
@@ -83,7 +84,7 @@ def test_the_network_shows_sign_by_dashes_and_size_by_width(small):
     assert positive.get_linewidth()[0] > 1.5 * negative.get_linewidth()[0]
 
 
-@pytest.mark.parametrize("sites", [6, 60])
+@pytest.mark.parametrize("sites", slow_except([6, 60], 6))
 @pytest.mark.parametrize("share", [0, 0.3])
 @pytest.mark.parametrize("plot", [dfd.plot_network, dfd.plot_couplings])
 def test_nothing_is_cut_off(plot, sites, share):

@@ -150,6 +150,7 @@ def assert_lattice_matches(image, reference):
     assert np.all((ratio > 0.85) & (ratio < 1.5))
 
 
+@pytest.mark.slow
 def test_one_plot_of_brambles_matches_the_transfer_matrix():
     assert_lattice_matches(public_data.brambles(), exact.lattice(public_data.brambles()))
 
@@ -161,6 +162,7 @@ def test_one_endive_field_matches_the_transfer_matrix():
     assert_lattice_matches(image, 2 * np.array([on_spins["estimate"], on_spins["se"]]))
 
 
+@pytest.mark.slow
 def test_admissions_common_log_odds():
     admitted, sizes = public_data.admissions()
     draws = response_fit(dfd.NoncentralHypergeometric(), admitted, sizes=sizes)

@@ -174,6 +174,7 @@ def test_the_admission_tables():
 
 
 @pytest.mark.parametrize("to_float32", [True, False])
+@pytest.mark.slow
 def test_x64(to_float32):
     with jax.enable_x64():
         y = dfd.response(dfd.Ising(), BITS, covariates=X, coupling=None)

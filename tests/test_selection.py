@@ -12,7 +12,7 @@ import numpy as np
 import public_data
 import pytest
 import selection_study
-from helpers import fit, ising_rows, model_of, shared
+from helpers import fit, ising_rows, model_of, shared, slow_except
 from scipy.special import betaln, expit
 from scipy.stats import norm
 
@@ -48,9 +48,10 @@ def integrated_inclusion(y, field, scale, log_prior):
     [
         (0.3, lambda k: k * np.log(0.3) + (3 - k) * np.log(0.7), dfd.LieselMCMC),
         ((1, 2), lambda k: betaln(1 + k, 2 + 3 - k), dfd.LieselMCMC),
-        pytest.param((1, 2), lambda k: betaln(1 + k, 5 - k), gs.LieselMCMC, marks=pytest.mark.slow),
+        ((1, 2), lambda k: betaln(1 + k, 5 - k), gs.LieselMCMC),
     ],
 )
+@pytest.mark.slow
 def test_inclusion_matches_numerical_integration(rate, log_prior, engine):
     y = ising_rows(np.random.default_rng(3), np.full(3, -0.3), [0.9, 0.5, 0.0], 80)
     coupling = dfd.spike_and_slab(3, name="coupling", scale=0.8, rate=rate)
@@ -65,7 +66,7 @@ def test_inclusion_matches_numerical_integration(rate, log_prior, engine):
     np.testing.assert_array_equal(draws["coupling"] != 0, draws["coupling_included"])
 
 
-@pytest.mark.parametrize("error", [1.0, 0.4])
+@pytest.mark.parametrize("error", slow_except([1.0, 0.4], 0.4))
 def test_flips_keep_an_exact_posterior_whatever_their_lines(error):
     """Two effects and a partner under a normal likelihood, whose four graphs have closed forms."""
     rng, rate, scale = np.random.default_rng(0), 0.2, np.array([0.7, 1.5])

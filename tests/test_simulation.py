@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import tensorflow_probability.substrates.jax.distributions as tfd
 from cases import CASES
-from helpers import model_of, normal
+from helpers import model_of, normal, slow_except
 from jax.scipy.special import gammaln
 from scipy import special, stats
 
@@ -16,6 +16,7 @@ import liesel_dfd as dfd
 from liesel_dfd._core import simulator
 
 ALWAYS_GIBBS = ["counts", "count_mrf", "fixed_total", "fixed_ones", "hypergeometric"]
+LISTED = [name for name in CASES if name not in ALWAYS_GIBBS]
 
 
 @pytest.fixture
@@ -44,12 +45,12 @@ def check_case(case):
     assert_follows(y[0], case, inputs)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ALWAYS_GIBBS])
+@pytest.mark.parametrize("name", slow_except(LISTED, "ising", "ordinal_mrf", "cmp"))
 def test_listed_draws_match_enumeration(name):
     check_case(CASES[name])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_except(CASES, "ising", "masked_labels", "count_mrf"))
 def test_gibbs_draws_match_enumeration(name, by_gibbs):
     check_case(CASES[name])
 
@@ -72,6 +73,7 @@ def test_modes_that_chains_cannot_leave_are_refused(by_gibbs):
     ("name", "gibbs"),
     [("ordinal_mrf", False), ("potts", True), ("cmp", False), ("hypergeometric", True)],
 )
+@pytest.mark.slow
 def test_inputs_for_each_row(name, gibbs, request):
     if gibbs:
         request.getfixturevalue("by_gibbs")
@@ -89,6 +91,7 @@ def counts_model(y=(0, 3, 1)):
 
 
 @pytest.mark.parametrize("observed", [(0, 3, 1), (499_000, 500_700)])
+@pytest.mark.slow
 def test_huge_counts_wherever_the_data_lie(observed):
     poisson = {"log_rate": np.log(5e5), "dispersion": 1.0}
     y = dfd.simulate(counts_model(observed), poisson, seed=1, draws=1, rows=2000)[0]
@@ -96,6 +99,7 @@ def test_huge_counts_wherever_the_data_lie(observed):
     assert np.abs(y - 5e5).max() < 5 * np.sqrt(5e5)
 
 
+@pytest.mark.slow
 def test_huge_table_margins():
     sizes = np.array([2_500_000, 2_000_000])
     node = dfd.LogisticRatio(dfd.NoncentralHypergeometric(), log_odds=0.1, sizes=sizes)
@@ -127,6 +131,7 @@ def attracting(y, strength):
     return strength * y[0] * y[1] - gammaln(y + 1.0).sum()
 
 
+@pytest.mark.slow
 def test_attracting_counts_are_refused():
     for node in (
         dfd.DFD(dfd.CountMRF(), field=0.0, repulsion=-0.01),
@@ -136,6 +141,7 @@ def test_attracting_counts_are_refused():
             dfd.simulate(model_of(np.array([[0, 1]]), node), seed=1, draws=1)
 
 
+@pytest.mark.slow
 def test_a_tail_that_underflows_has_a_normaliser():
     node = dfd.DFD(lambda y, a: a * y - jnp.exp(y), space=dfd.Counts(), a=2.0)
     y = dfd.simulate(model_of(np.array([0, 1]), node), seed=1, draws=1, rows=4000)
@@ -203,7 +209,7 @@ def test_new_covariates():
             dfd.simulate(model, values, seed=1, newdata=newdata)
 
 
-@pytest.mark.parametrize("temperature", [None, 1.0])
+@pytest.mark.parametrize("temperature", slow_except([None, 1.0], 1.0))
 def test_liesels_own_sampling(temperature):
     field = normal("field", 2, scale=1e3)
     node = dfd.DFD(dfd.Ising(), temperature=temperature, field=field, coupling=0.1)
@@ -224,6 +230,7 @@ def test_liesels_own_sampling(temperature):
     assert_follows_the_field(model.vars["y"].value, field.value)
 
 
+@pytest.mark.slow
 def test_liesels_own_sampling_of_counts():
     model, key = counts_model([1] * 999 + [2]), jax.random.key(1)
     poisson = {"log_rate": np.full((1, 2), np.log(40.0)), "dispersion": np.ones((1, 2))}
@@ -234,6 +241,7 @@ def test_liesels_own_sampling_of_counts():
         jax.block_until_ready(model.sample((1,), key, fixed=["log_rate", "dispersion"]))
 
 
+@pytest.mark.slow
 def test_liesels_own_sampling_with_new_covariates():
     rng = np.random.default_rng(7)
     y = dfd.response(dfd.Ising(), rng.integers(0, 2, (50, 2)), covariates=rng.normal(size=50))
