@@ -112,6 +112,9 @@ def test_numpy_indices_in_closures_work_in_both_precisions():
         lambda y, field: field * y[order].sum(), space=dfd.Binary(), per_row="field", field=field
     )
     model = model_of(y, node)
+    # A live trace in single precision, such as an engine's, fixes the type of `group` in JAX.
+    trace = jax.make_jaxpr(lambda effect: effect[group])(np.zeros(4))
+    assert trace.consts[0].dtype == np.int32
     for engine in (gs.LieselMCMC, dfd.LieselMCMC):
         estimate = dfd.calibrate(model).estimate["effect"]
         np.testing.assert_allclose(expit(estimate), y.reshape(-1, 4, 2).mean((0, 2)), rtol=1e-4)

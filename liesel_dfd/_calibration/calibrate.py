@@ -178,7 +178,7 @@ def _calibrate_node(
     # Where there is no minimum inside the bounds, one Newton step shows where the data point.
     slope = surface.at(best, "slope", Weights(own=surface.weight))
     centre = best - axes.basis @ (axes.basis.T @ slope)
-    correction = stretched(plain, surface, x, centre, axes, parts.typical)
+    correction = stretched(plain, surface, x, centre, axes, parts.dispersion)
     return _NodeResult(correction, cut, best, axes)
 
 

@@ -1,12 +1,12 @@
-"""J, the variance of a loss's score: from the rows where they suffice, else by simulation.
+"""H and J of the sandwich H⁻¹ J H⁻¹: a loss's curvature, and the variance of its score.
 
-The sum of the rows' squared scores is robust to a wrong model, but too small and too noisy in
-any direction that few rows inform: a rare event, a small group, or all of them when parameters
-outnumber rows. There it is blended into a multiple of what the terms would give if they were
-independent, by a weight that grows with the leverage of the terms in that direction.
+The sum of the rows' squared scores estimates J even under a wrong model. Along a direction that
+few rows inform (a rare event, a small group) it is too small and too noisy, so there it is
+divided by 1 - leverage, as in the HC2 estimator (MacKinnon and White 1985), and shrunk towards
+a quasi-likelihood's J: one dispersion times the terms' model-based variance.
+With few rows in all, J comes from a parametric bootstrap instead.
 """
 
-import contextlib
 from typing import NamedTuple
 
 import jax
@@ -15,12 +15,12 @@ import numpy as np
 from scipy import linalg
 
 from .._core.loss_table import dense_table
-from .._core.simulator import SimulationError, Simulator
+from .._core.simulator import Simulator
 from .._estimation.matrices import whitening
 from .._estimation.surface import Surface, Weights
 from .._jax.program import compiled
 
-# The blend's target counts as this many informative rows.
+# The shrinkage target counts as this many informative rows.
 _TARGET_ROWS = 8.0
 # With fewer rows than this, or a mean leverage above the next, J comes from simulation.
 _FEW_ROWS = 30
@@ -33,8 +33,8 @@ class Sandwich(NamedTuple):
     basis: np.ndarray
     curvature: np.ndarray
     variance: np.ndarray
-    typical: float
-    """The multiple of the identity that J is blended into."""
+    dispersion: float
+    """The multiple of the identity that J is shrunk towards."""
 
 
 def sandwich(surface: Surface, x: np.ndarray, seed: int) -> Sandwich:
@@ -47,49 +47,42 @@ def sandwich(surface: Surface, x: np.ndarray, seed: int) -> Sandwich:
     basis, leverage = basis @ axes, np.maximum(leverage, 0)
 
     curvature, scores, term_variance = _scores(surface, x, basis)
-    rows, kept = int(surface.table.counts.sum()), 1 - np.minimum(leverage, _SATURATED)
+    loss, rows, size = surface.table.loss, int(surface.table.counts.sum()), len(leverage)
+    residual_share = 1 - np.minimum(leverage, _SATURATED)
     simulate = rows < _FEW_ROWS or leverage.mean() > _SATURATED
-    if rows > 1 and _is_conditional(surface):
+    if rows > 1 and (loss.conditional or (loss.bounded and len(second) == 1)):
         # A conditional's terms have J = H, so how much smaller they are tells the overfit.
-        kept = np.full_like(
-            kept, min(1.0, np.average(term_variance, weights=_trust(leverage, rows)))
-        )
-        simulate = rows < _FEW_ROWS and (leverage.mean() <= _SATURATED or len(kept) < rows)
-    elif rows >= _FEW_ROWS and surface.table.layout.sites == 1 and 2 * len(kept) >= rows:
+        residual_share[:] = min(1.0, np.average(term_variance, weights=_weight(leverage, rows)))
+        simulate = rows < _FEW_ROWS and (leverage.mean() <= _SATURATED or size < rows)
+    elif rows >= _FEW_ROWS and surface.table.layout.sites == 1 and 2 * size >= rows:
         raise ValueError(
-            f"There are {len(kept)} free effects for the {rows} observations of "
+            f"There are {size} free effects for the {rows} observations of "
             f"{surface.node.title}. With two observations or fewer for each, a neighbour loss is "
             "too unlike a likelihood to be calibrated, and a variance of the effects would come "
             "out wrong. Drop the effect for each row (a CMP dispersion models overdispersion), or "
             "use Pseudolikelihood or an exact likelihood."
         )
-    if simulate:
-        with contextlib.suppress(*([SimulationError] if rows >= 2 * len(kept) + 2 else [])):
-            scores = _simulated_scores(surface, x, seed) @ basis
-            rows, kept, leverage = len(scores), np.ones_like(kept), np.zeros_like(kept)
-            scores = (scores - scores.mean(0)) / np.sqrt(rows - 1)
+    known = surface.node.energy.normalisable(surface.inputs(x)) if simulate else None
+    if simulate and (known is None or known or rows < 2 * size + 2):
+        scores = _simulated_scores(surface, x, seed) @ basis
+        rows, residual_share, leverage = len(scores), np.ones(size), np.zeros(size)
+        scores = (scores - scores.mean(0)) / np.sqrt(rows - 1)
 
-    variance = scores.T @ scores / np.sqrt(np.outer(kept, kept))
-    trust = _trust(leverage, rows)
-    # One imagined direction with J = H keeps the ratio sound if every score is zero.
-    doubt = float(leverage.min() > _SATURATED) * trust.mean()
-    typical = (trust @ np.diag(variance) + doubt) / (trust.sum() + doubt)
-    # A direction that rests on a row or two shows its fit, not its variance. Even a stretch of
-    # 2% there would bias the variance of many such effects.
-    trust = trust * np.clip(2 - 2 * leverage / _SATURATED, 0, 1)
-    variance *= np.sqrt(np.outer(trust, trust))
-    variance[np.diag_indices_from(variance)] += (1 - trust) * typical
-    return Sandwich(basis, curvature, variance, float(typical))
+    variance = scores.T @ scores / np.sqrt(np.outer(residual_share, residual_share))
+    weight = _weight(leverage, rows)
+    # A saturated fit has no residuals, so its dispersion gets a pseudo-observation of 1.
+    pseudo = float(leverage.min() > _SATURATED) * weight.mean()
+    dispersion = (weight @ np.diag(variance) + pseudo) / (weight.sum() + pseudo)
+    # A direction that rests on a row or two shows its fit, not its variance.
+    weight *= np.clip(2 - 2 * leverage / _SATURATED, 0, 1)
+    variance *= np.sqrt(np.outer(weight, weight))
+    variance[np.diag_indices_from(variance)] += (1 - weight) * dispersion
+    return Sandwich(basis, curvature, variance, float(dispersion))
 
 
-def _trust(leverage: np.ndarray, rows: int) -> np.ndarray:
-    """The weight of the observed scores in each direction."""
+def _weight(leverage: np.ndarray, rows: int) -> np.ndarray:
+    """The weight of the observed scores in each direction, which 1 / leverage rows inform."""
     return 1 / (1 + _TARGET_ROWS * leverage + len(leverage) / rows)
-
-
-def _is_conditional(surface: Surface) -> bool:
-    loss = surface.table.loss
-    return loss.conditional or (loss.bounded and surface.shape[0] == 1)
 
 
 def _scores(

@@ -1,7 +1,8 @@
 """Turn H and J into a temperature and a stretch of the loss.
 
-The loss is evaluated at centre + C (x - centre), with temperature x C'HC = H J⁻¹ H (Chandler and
-Bate 2007; Ribatet, Cooley and Davison 2012). The priors still see x itself.
+These are the magnitude and curvature adjustments of a composite likelihood (Chandler and Bate
+2007; Ribatet, Cooley and Davison 2012). The loss is evaluated at centre + C (x - centre), with
+temperature x C'HC = H J⁻¹ H. The priors still see x itself.
 """
 
 from dataclasses import replace
@@ -22,7 +23,7 @@ from .sandwich import Sandwich
 # With more parameters, a full C would cost far more than the loss. Only the directions that
 # need the most stretching keep their own factor.
 _FULL_RANK = 1500
-_KEPT_DIRECTIONS = 256
+_LOW_RANK = 256
 # Entries of the Jacobian of the log-ratios, if they are to be stretched in place of x.
 _CHEAP_JACOBIAN = 2e5
 _MAX_JACOBIAN = 5e7
@@ -54,22 +55,21 @@ def stretched(
     x: np.ndarray,
     centre: np.ndarray,
     axes: Axes,
-    typical: float,
+    dispersion: float,
 ) -> Correction:
     """Add the temperature and the stretch to a correction that has neither."""
     count, bounded = len(axes.variances), surface.table.loss.bounded
-    middle = 1 / np.exp(np.mean(np.log(axes.variances)))
+    magnitude = 1 / np.exp(np.mean(np.log(axes.variances)))
     # A bounded loss is tempered as far as it can be, which keeps its shape where data are few.
     # The DFD is stretched in place of that, which keeps chains deep inside its basin.
-    temperature = middle if count == 1 or count > _FULL_RANK else 1 / typical
-    temperature = temperature if bounded or count > _FULL_RANK else max(middle, 1.0)
+    temperature = magnitude if count == 1 or count > _FULL_RANK else 1 / dispersion
+    temperature = temperature if bounded or count > _FULL_RANK else max(magnitude, 1.0)
     factors = 1 / np.sqrt(temperature * axes.variances)
-    if count == 1 and np.isclose(factors[0], 1):
-        return replace(plain, temperature=float(temperature))
-    kept = np.argsort(-np.abs(np.log(factors)))[
-        : count if count <= _FULL_RANK else _KEPT_DIRECTIONS
-    ]
     corrected = replace(plain, temperature=float(temperature))
+    if count == 1 and np.isclose(factors[0], 1):
+        return corrected
+    rank = count if count <= _FULL_RANK else _LOW_RANK
+    top = np.argsort(-np.abs(np.log(factors)))[:rank]
     curved, redundant = _curvature_of_inputs(surface, x, axes)
     entries = float(surface.table.rows) * surface.table.layout.sites * surface.shape[0] * count
     if redundant or (curved and count > 1 and entries <= _CHEAP_JACOBIAN):
@@ -80,7 +80,7 @@ def stretched(
                 "knowing it. Give that combination, such as sigma * z, its own lsl.Var.new_calc."
             )
         return _on_ratios(corrected, surface, x, axes.dual @ (centre - x), axes.basis, factors)
-    stretch = Stretch(centre, axes.basis[:, kept] * (factors[kept] - 1), axes.dual[kept])
+    stretch = Stretch(centre, axes.basis[:, top] * (factors[top] - 1), axes.dual[top])
     return replace(corrected, stretch=stretch, shapes=surface.cut.shapes)
 
 

@@ -1,7 +1,6 @@
 """A node's loss as a function of one flat vector, in float64, with its derivatives."""
 
 import copy
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -123,27 +122,17 @@ class Surface:
 
     def __init__(self, node: LossNode, cut: Cut) -> None:
         self.node, self.cut, self.size = node, cut, len(cut.start)
-        try:
-            self._trace()
-        except TypeError:
-            # A NumPy index keeps the type of an earlier float32 trace while JAX caches that trace.
-            jax.clear_caches()
-            gc.collect()
-            self._trace()
+        with jax.enable_x64():
+            inputs = jax.eval_shape(lambda x: self.inputs(x), cut.start)
+            self.table: LossTable = node.total(node.observations, inputs, corrected=False).table
+            self.shape = self.table.shape
+            log_ratios = stage(lambda x: self.table.ratios(self.inputs(x)), cut.start)
+            self._log_ratios = jax.device_put(log_ratios)
         self.weight = self.table.weight
         self.work = float(np.prod(self.shape)) * self.size
         self._block = int(np.clip(2**21 // max(self.shape[2], self.size), 1, min(64, self.size)))
         self._large = np.prod(self.shape) >= _MANY_RATIOS
         self._programs: dict[Any, Callable[..., Any]] = {}
-
-    def _trace(self) -> None:
-        node, start = self.node, self.cut.start
-        with jax.enable_x64():
-            inputs = jax.eval_shape(lambda x: self.inputs(x), start)
-            self.table: LossTable = node.total(node.observations, inputs, corrected=False).table
-            self.shape = self.table.shape
-            log_ratios = stage(lambda x: self.table.ratios(self.inputs(x)), start)
-            self._log_ratios = jax.device_put(log_ratios)
 
     def reweighted(self, weight: np.ndarray) -> "Surface":
         """The same surface, with its units observed this often."""
@@ -151,7 +140,7 @@ class Surface:
         other.weight = weight.astype(float)
         return other
 
-    def inputs(self, x: jax.Array) -> dict[str, jax.Array]:
+    def inputs(self, x: AnyArray) -> dict[str, jax.Array]:
         """The energy's inputs at a flat position."""
         inputs = self.node.input_values({**self.cut.held, **self.cut.position(x)})
         return {k: v.astype(float) if v.dtype.kind == "f" else v for k, v in inputs.items()}

@@ -1,6 +1,8 @@
 """Small helpers for NumPy and JAX arrays."""
 
 from collections.abc import Mapping
+from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 import jax
@@ -20,6 +22,20 @@ def is_traced(tree: Any) -> bool:
 def float_type() -> np.dtype:
     """float32, or float64 where JAX has it switched on."""
     return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def with_new_views(value: Any, depth: int = 3) -> Any:
+    """A function that reaches its NumPy arrays through new views, to be traced in any precision.
+
+    JAX keeps the type that it first gave an array for as long as some trace holds that array.
+    """
+    if not depth or not isinstance(value, FunctionType):
+        return value.view() if isinstance(value, np.ndarray) else value
+    renew, code = partial(with_new_views, depth=depth - 1), value.__code__
+    scope = {k: renew(v) if k in code.co_names else v for k, v in value.__globals__.items()}
+    cells = tuple(CellType(renew(cell.cell_contents)) for cell in value.__closure__ or ())
+    defaults = tuple(map(renew, value.__defaults__ or ()))
+    return FunctionType(code, scope, None, defaults, cells, value.__kwdefaults__)
 
 
 def times(matrix: Any, vector: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 import liesel.model as lsl
 from liesel.model.nodes import ArgGroup
 
+from .._jax.arrays import with_new_views
+
 
 def key_of(node: lsl.Node) -> str:
     """The name under which a node's value appears in a position."""
@@ -52,7 +54,7 @@ def evaluate(
             args = [value_of(n) for n in node.inputs]
             kwargs = {name: value_of(n) for name, n in node.kwinputs.items()}
             if isinstance(node, lsl.Calc):
-                values[node] = node.function(*args, **kwargs)
+                values[node] = with_new_views(node.function)(*args, **kwargs)
             elif isinstance(node, lsl.InputGroup):
                 values[node] = ArgGroup(args, kwargs)
             else:
