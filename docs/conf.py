@@ -36,6 +36,8 @@ autosummary_context = {
     "public_members": {
         "Calibration": "estimate, std_error, covariance, temperatures, temperature, table",
         "Estimate": "position, value",
+        "Accepts": "shared, each_row, required",
+        "Family": "kind, accepts, priors",
         "Ising": "to_spins, from_spins",
         "LossNode": "temperature",
         "PredictiveCheck": "passed",

@@ -9,6 +9,7 @@ from ._engine.mcmc import LieselMCMC
 from ._estimation.basin import IllPosedError
 from ._estimation.minima import ConvergenceError
 from ._estimation.point_estimate import Estimate, minimize
+from ._families.base import Accepts, Family, Prior
 from ._families.cmp import CMP
 from ._families.count_mrf import CountMRF
 from ._families.exponential import ExponentialFamily
@@ -22,7 +23,8 @@ from ._kernels.conjugate import attach_conjugate_gibbs
 from ._kernels.gibbs import attach_gibbs
 from ._kernels.selection import spike_and_slab
 from ._model.horseshoe import horseshoe
-from ._model.nodes import DFD, LogisticRatio, LossNode, Pseudolikelihood
+from ._model.named_losses import DFD, LogisticRatio, Pseudolikelihood
+from ._model.nodes import LossNode
 from ._model.not_calibrated import NotCalibratedError
 from ._model.response import response
 from ._reports.checks import PredictiveCheck, predictive_check
@@ -39,6 +41,7 @@ from ._reports.summaries import edges, summary
 __all__ = [
     "CMP",
     "DFD",
+    "Accepts",
     "Binary",
     "Calibration",
     "Categorical",
@@ -49,6 +52,7 @@ __all__ = [
     "Encoded",
     "Estimate",
     "ExponentialFamily",
+    "Family",
     "FixedTotal",
     "IllPosedError",
     "Ising",
@@ -62,6 +66,7 @@ __all__ = [
     "OrdinalMRF",
     "Potts",
     "PredictiveCheck",
+    "Prior",
     "Pseudolikelihood",
     "SimulationError",
     "attach_conjugate_gibbs",

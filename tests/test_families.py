@@ -158,3 +158,24 @@ def test_an_exponential_family_fits_like_the_binomial():
     model = lsl.Model([dfd.response(family, y, space=dfd.Ordinal(7))])
     expected = special.logit(y.mean() / 6)
     assert dfd.minimize(model).position["natural"] == pytest.approx([expected], abs=1e-3)
+
+
+class Binomial(dfd.Family):
+    space = dfd.Ordinal(6)
+
+    def accepts(self, site_shape):
+        return {"logit": dfd.Accepts([()], each_row=[()])}
+
+    def log_q(self, y, logit):
+        return y * logit - jax.lax.lgamma(y + 1.0) - jax.lax.lgamma(6.0 - y)
+
+
+def test_a_users_family_works_with_response():
+    arm = np.arange(200) % 2
+    y = np.random.default_rng(0).binomial(5, 0.3 + 0.4 * arm)
+    model = lsl.Model([dfd.response(Binomial(), y, covariates={"arm": arm})])
+    found, logits = dfd.minimize(model).position, special.logit(np.bincount(arm, y) / 500)
+    assert [found["intercept"], *found["slopes"]] == pytest.approx(
+        [logits[0], *np.diff(logits)], abs=1e-3
+    )
+    assert dfd.simulate(model, found, seed=1).mean() == pytest.approx(y.mean(), abs=0.03)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,11 @@ class Description(NamedTuple):
 class Energy:
     """An unnormalised distribution on a space. Only `space` and `log_q` are required."""
 
+    coupling_name: ClassVar[str | None] = None
+    """The input with one entry for each of the `pairs` of sites, if this is a network."""
+    differences_log_q: ClassVar[bool] = False
+    """Whether log-ratios lose digits as log q grows."""
+
     @property
     def space(self) -> Space:
         raise NotImplementedError
@@ -70,7 +75,7 @@ class Energy:
         # Liesel copies its graph for each `update_state`, and tables are kept by energy.
         return self
 
-    def takes_floats(self, layout: Layout, inputs: Inputs) -> bool:
+    def _takes_floats(self, layout: Layout, inputs: Inputs) -> bool:
         """Whether log q accepts an observation of floats. One that indexes by it does not."""
         y = jax.ShapeDtypeStruct(layout.site_shape, jnp.result_type(float))
         try:
@@ -88,6 +93,28 @@ class Energy:
             )
         return self
 
+    def layout(
+        self, shape: tuple[int, ...], integer: bool, inputs: Inputs, declared: frozenset[str]
+    ) -> Layout:
+        """Check the inputs' shapes against data of this shape. `declared` ones run over rows."""
+        shapes = {name: np.shape(value) for name, value in inputs.items()}
+        per_row = self.per_row(shape, shapes) | declared
+        for name in per_row:
+            if shapes[name][:1] != shape[:1]:
+                raise ValueError(
+                    f"`{name}` has one entry per row, but its shape is {shapes[name]} and the "
+                    f"data's is {shape}. To change both, set model.auto_update = False first."
+                )
+        layout = Layout(shape[1:], frozenset(per_row), False)
+        # Powers and products of unbounded counts would wrap around as integers.
+        if integer and self.space.highest is None:
+            integer = not self._takes_floats(layout, inputs)
+        return layout._replace(integer=integer)
+
+    def pairs(self, sites: int) -> np.ndarray:
+        """The two sites of each coupling of a network, of shape (couplings, 2)."""
+        raise NotImplementedError
+
     def per_row(self, shape: tuple[int, ...], inputs: Shapes) -> set[str]:
         """Check the inputs' shapes against the data's, and name those that run over rows."""
         return set()
@@ -97,6 +124,10 @@ class Energy:
 
         Inputs that depend on parameters may be left out.
         """
+
+    def wraps_around(self) -> bool | None:
+        """Whether opposite edges of a grid touch; None if the sites are not known to form one."""
+        return None
 
     def active(self, layout: Layout) -> AnyArray:
         """Which sites are part of the model: True, or shape (sites, 1)."""

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from .._jax.arrays import AnyArray, distinct, float_type, padded
 from .._jax.jaxpr import degree, dependence
 from .._jax.program import compiled, stage
 from .energy import ALL, MAX_PRECOMPUTED, Description, Energy, Inputs, Layout, Shapes, at_neighbours
-from .spaces import FixedTotal, Space
+from .spaces import Space
 
 # The expansion of a quadratic log q forms a Hessian of sites x sites.
 _MOST_EXPANDED_SITES = 2000
@@ -26,6 +26,7 @@ class LogQ(Energy):
 
     function: Callable[..., jax.Array]
     on_space: Space
+    differences_log_q: ClassVar[bool] = True
 
     @property
     def space(self) -> Space:
@@ -64,7 +65,7 @@ class LogQ(Energy):
 
     def _has_exact_expansion(self, inputs: Inputs, layout: Layout) -> bool:
         """Whether log q is linear in y, or quadratic with one Hessian for all rows."""
-        if isinstance(self.space, FixedTotal) or layout.sites > _MOST_EXPANDED_SITES:
+        if self.space.keeps_total or layout.sites > _MOST_EXPANDED_SITES:
             return False
         one_row = {
             name: jax.ShapeDtypeStruct(
@@ -162,3 +163,18 @@ def _split(
         return evaluate(late, [*handed, *arguments], values, jaxpr.outvars)[0]
 
     return summarise, finish
+
+
+def energy_of(log_q: Any, space: Space | None) -> Energy:
+    if space is not None and not isinstance(space, Space):
+        raise TypeError(f"`space` must be a space such as dfd.Binary(), but got {space!r}.")
+    if isinstance(log_q, Energy):
+        return log_q if space is None else log_q.on(space)
+    if isinstance(log_q, type) or not callable(log_q):
+        raise TypeError(
+            "The first argument must be a function log_q(y, ...) or a family such as "
+            f"dfd.Ising(), with its parentheses, but got {log_q!r}."
+        )
+    if space is None:
+        raise TypeError("A log_q needs a space, such as space=dfd.Binary() or space=dfd.Counts().")
+    return LogQ(log_q, space)

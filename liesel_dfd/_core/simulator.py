@@ -13,7 +13,7 @@ import numpy as np
 from .._jax.arrays import AnyArray, as_key, float_type
 from .._jax.program import compiled
 from .energy import ALL, Energy, Inputs, Layout
-from .spaces import MAX_COUNT, FixedTotal, along_moves
+from .spaces import MAX_COUNT, along_moves
 
 MAX_LISTED_STATES = 2**18
 _MAX_LISTED_CELLS = 2**22
@@ -133,7 +133,7 @@ class Simulator:
         for value in inputs.values():
             finite &= ~jnp.isnan(value).any()
         known = self.energy.normalisable(inputs)
-        if known is not None or isinstance(self.energy.space, FixedTotal):
+        if known is not None or self.energy.space.keeps_total:
             return finite & (True if known is None else known)
         # A chain may never find the way out that all sites take together.
         far, farther = (jnp.full(self.layout.sites, count) for count in (2.0**21, 2.0**23))
@@ -142,12 +142,12 @@ class Simulator:
 
     def _distributions(self) -> int:
         """How many different distributions the rows have."""
-        own = self.layout.per_row or isinstance(self.energy.space, FixedTotal)
+        own = self.layout.per_row or self.energy.space.keeps_total
         return len(self.template) if own else 1
 
     def _listed_states(self) -> bool:
         space, sites = self.energy.space, self.layout.sites
-        if space.highest is None or isinstance(space, FixedTotal) or sites > 18:
+        if space.highest is None or space.keeps_total or sites > 18:
             return False
         states = math.prod((np.broadcast_to(space.highest, sites) + 1).tolist())
         return states <= MAX_LISTED_STATES and states * self._distributions() <= _MAX_LISTED_CELLS
@@ -176,7 +176,7 @@ class Simulator:
         space = self.energy.space
         if len(space.block_sites(self.layout.sites)) > 1:
             return 0
-        if isinstance(space, FixedTotal):
+        if space.keeps_total:
             count = int(self.template.sum(1).max()) + 1
         else:
             count = 1 << int(4 * self.template.max() + 128).bit_length() if self.list_counts else 0
@@ -188,7 +188,7 @@ class Simulator:
         values = jnp.arange(self._listed_values(), dtype=y.dtype)[:, None, None]
         log_weights = self._log_weights(some, values - some[0], ALL, inputs)[:, 0]
         drawn = self._pick(key, log_weights).astype(y.dtype)
-        if isinstance(self.energy.space, FixedTotal):
+        if self.energy.space.keeps_total:
             return jnp.stack([drawn, y.sum(0) - drawn]), jnp.asarray(Status.OK)
         complete = jnp.all(log_weights[-1] < log_weights.max(0) - 25)
         return drawn[None], jnp.where(complete, Status.OK, Status.LIST_TOO_SHORT)
@@ -204,7 +204,7 @@ class Simulator:
     def _resample(self, key: jax.Array, y: jax.Array, blocks: jax.Array, inputs: Inputs) -> Any:
         """Draw the given blocks from their conditional, or from a random window of it."""
         space, shape = self.energy.space, (len(blocks), y.shape[1])
-        paired = isinstance(space, FixedTotal)
+        paired = space.keeps_total
         width = space.width(self.template) or MAX_COUNT
         if width == 2 and not paired:
             own = y[blocks]
@@ -223,9 +223,7 @@ class Simulator:
             shifts = (stride * steps).astype(y.dtype)
         choice = _choose(key, self._log_weights(y, shifts, blocks, inputs))
         shift = jnp.take_along_axis(shifts, choice[None], axis=0)[0]
-        if paired:
-            return jax.vmap(space.move, (1, None, 0), 1)(y, blocks[0], shift[0])
-        return y.at[blocks].set(y[blocks] + shift)
+        return space.move_rows(y, blocks, shift)
 
     def _sweep(self, key: jax.Array, y: jax.Array, inputs: Inputs) -> jax.Array:
         colours = jnp.asarray(self.energy.colours(self.layout))
@@ -237,20 +235,12 @@ class Simulator:
         )
 
     def _opposite_starts(self, y: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
-        space = self.energy.space
-        if isinstance(space, FixedTotal):
-            ends = self.energy.capacity(y, inputs)
-
-            def fill(room: jax.Array) -> jax.Array:
-                return jnp.clip(y.sum(0) - (room.cumsum(0) - room), 0, room)
-
-            return fill(ends), fill(ends[::-1])[::-1]
-        if space.highest is None:
+        if self.energy.space.endless:
             # The starts must enclose the mass, which may lie far above the template.
             ladder = jnp.minimum((y + 5) * along_moves(2.0 ** np.arange(23)), MAX_COUNT)
             best = self._log_weights(y, ladder - y, ALL, inputs).argmax(0)
             return jnp.zeros_like(y), jnp.minimum(2 * (y + 5) * 2**best, MAX_COUNT)
-        return jnp.zeros_like(y), self.energy.capacity(y, inputs)
+        return self.energy.space.extremes(y, self.energy.capacity(y, inputs))
 
     def _draw_by_gibbs(self, key: jax.Array, inputs: Inputs, usable: jax.Array) -> Any:
         pilot_key, key = jax.random.split(key)

@@ -58,6 +58,10 @@ class Labels:
     names: tuple[str, ...]
     levels: tuple[tuple[Any, ...], ...] | None = None
 
+    @classmethod
+    def numbered(cls, sites: int) -> "Labels":
+        return cls(tuple(map(str, range(sites))))
+
 
 @dataclass(frozen=True)
 class Space:
@@ -65,6 +69,10 @@ class Space:
 
     labels: Labels | None = field(default=None, compare=False, repr=False, kw_only=True)
     ordered: ClassVar[bool] = True
+    keeps_total: ClassVar[bool] = False
+    """Whether every move leaves the sum of a row as it is."""
+    endless: ClassVar[bool] = False
+    """Whether a block has infinitely many values."""
 
     @property
     def highest(self) -> int | tuple[int, ...] | None:
@@ -98,6 +106,14 @@ class Space:
     def move(self, row: jax.Array, block: AnyArray, shift: AnyArray) -> jax.Array:
         """One flat row, after one move."""
         return row + jnp.where(jnp.arange(row.size) == block, shift, 0)
+
+    def move_rows(self, y: jax.Array, blocks: jax.Array, shift: jax.Array) -> jax.Array:
+        """All rows, after a move of shape (blocks, rows) in blocks that share no site."""
+        return y.at[blocks].set(y[blocks] + shift)
+
+    def extremes(self, y: jax.Array, capacity: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For each row, two states that moves can reach and that lie far apart."""
+        return jnp.zeros_like(y), capacity
 
     def problem(self, y: np.ndarray) -> tuple[int, int | None, str] | None:
         """The first row and site of these whole numbers that is outside the space, and why."""
@@ -188,6 +204,8 @@ class Ordinal(Space):
 class Counts(Space):
     """Values 0, 1, 2, ... without an upper end."""
 
+    endless: ClassVar[bool] = True
+
     @property
     def highest(self) -> None:
         return None
@@ -211,6 +229,7 @@ class FixedTotal(Space):
 
     total: int | None = None
     maximum: int | Sequence[int] | None = None
+    keeps_total: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.total is not None:
@@ -245,6 +264,15 @@ class FixedTotal(Space):
     def move(self, row: jax.Array, block: AnyArray, shift: AnyArray) -> jax.Array:
         first, second = jnp.asarray(self.block_sites(row.size))[block]
         return super().move(super().move(row, first, shift), second, -shift)
+
+    def move_rows(self, y: jax.Array, blocks: jax.Array, shift: jax.Array) -> jax.Array:
+        return jax.vmap(self.move, (1, None, 0), 1)(y, blocks[0], shift[0])
+
+    def extremes(self, y: jax.Array, capacity: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def fill(room: jax.Array) -> jax.Array:
+            return jnp.clip(y.sum(0) - (room.cumsum(0) - room), 0, room)
+
+        return fill(capacity), fill(capacity[::-1])[::-1]
 
     def problem(self, y: np.ndarray) -> tuple[int, int | None, str] | None:
         if y.shape[1] < 2:

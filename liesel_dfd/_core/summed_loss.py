@@ -78,6 +78,9 @@ class SummedLoss:
             ratios = self.stretch(ratios.ravel()).reshape(ratios.shape)
         return self.table.loss.terms(ratios, moves).sum(0), finite
 
+    def _on_rows(self, weight: jax.Array, y: jax.Array, offset: AnyArray) -> "SummedLoss":
+        return replace(self, table=replace(self.table, y=y), weight=weight, offset=offset)
+
     def _sum(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         table = self.table
         moves, blocks, units = table.shape
@@ -87,9 +90,7 @@ class SummedLoss:
             return self._sum_at_once(inputs)
 
         def batch(inputs: Inputs, weight: jax.Array, by_row: Any) -> tuple[jax.Array, jax.Array]:
-            y, offset = by_row
-            part = replace(self, table=replace(table, y=y), weight=weight, offset=offset)
-            total, finite = part._sum_at_once(inputs)
+            total, finite = self._on_rows(weight, *by_row)._sum_at_once(inputs)
             return total, jnp.where(finite, 0.0, 1.0)
 
         size = math.ceil(units / math.ceil(units / size))
@@ -110,8 +111,7 @@ class SummedLoss:
             lambda array: put(array[..., rows], mesh, array.ndim - 1), (self.table.y, self.offset)
         )
         weight = put(np.pad(self.weight, (0, extra)), mesh, 0)
-        table = replace(self.table, y=y)
-        return replace(self, table=table, weight=weight, offset=offset, mesh=mesh)
+        return replace(self._on_rows(weight, y, offset), mesh=mesh)
 
     def _sum_over_devices(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         assert self.mesh is not None
@@ -123,8 +123,9 @@ class SummedLoss:
 
         def local(y: jax.Array, by_row: Any, shared: Inputs) -> jax.Array:
             weight, offset, per_row = by_row
-            part = replace(self, table=replace(self.table, y=y), weight=weight, offset=offset)
-            return jax.lax.psum(part._sum({**shared, **per_row})[0], axis)
+            return jax.lax.psum(
+                self._on_rows(weight, y, offset)._sum({**shared, **per_row})[0], axis
+            )
 
         specs = PartitionSpec(None, axis), PartitionSpec(axis), PartitionSpec()
         summed = jax.shard_map(

@@ -7,7 +7,6 @@ import networkx as nx
 import numpy as np
 from scipy import linalg
 
-from .._core.spaces import Counts
 from .._data.observations import site_name
 from .._jax.program import digest
 from .._model.graph import fixed_sources, is_sampled, key_of
@@ -69,7 +68,7 @@ def _refusal(
         where = leading(names, by_row.max(0))
     else:
         where = leading([f"row {row}" for row in range(len(by_row))], by_row[:, 0])
-    other = "LogisticRatio" if isinstance(node.energy.space, Counts) else "Pseudolikelihood"
+    other = "LogisticRatio" if node.energy.space.endless else "Pseudolikelihood"
     return IllPosedError(
         f"The DFD of {key_of(node)!r} {fault}. Responsible: {where}. Parameters: "
         f"{moved_most(surface.cut, start, fit.x)}. Use dfd.{other} in place of dfd.DFD; it takes "

@@ -1,8 +1,8 @@
-"""What all families share: rules for the shapes of their inputs, and a few array helpers."""
+"""What all families share: their inputs' shapes, priors and regression, and a few array helpers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +14,67 @@ from .._jax.arrays import AnyArray
 
 
 class Accepts(NamedTuple):
-    """The shapes that one input may have."""
+    """The shapes that one input of a `Family` may have."""
 
     shared: Sequence[tuple[int, ...]]
+    """Shapes of one value for all rows. `response` uses the first."""
     each_row: Sequence[tuple[int, ...]] = ()
-    """Shapes after a first axis that runs over observations."""
+    """Shapes after a first axis that runs over rows. Covariates need the first shared one."""
     required: bool = True
+
+
+class Prior(NamedTuple):
+    """The default prior of one input of a `Family`: normal, or half-normal if it is positive."""
+
+    shape: tuple[int, ...]
+    scale: Any
+    positive: bool = False
+    start: float = 0.0
+
+
+class Regression(NamedTuple):
+    """How covariates and an offset reach a family."""
+
+    input: str
+    levels: int = 0
+    """The length of the input's last axis, if its entry k gets k + 1 times each effect."""
+    cells: np.ndarray | None = None
+    """Where covariates belong to sites and not to rows: which sites are in the model."""
+    no_offset: str = ""
+    """Why an offset would mislead, if it would."""
 
 
 @dataclass(frozen=True, eq=False)
 class Family(Energy):
-    """An energy with named inputs and log-ratios in closed form."""
+    """The base of all families. Subclass it to use a model of your own with `response`.
+
+    It needs `space`, `accepts` and ``log_q(y, **inputs)``, which is of one observation.
+    """
+
+    kind: ClassVar[Any] = None
+    """The `kind` as which `encode` reads a table, or None if the data are codes already."""
 
     def accepts(self, site_shape: tuple[int, ...]) -> dict[str, Accepts]:
         """The inputs and their shapes, for observations of this shape."""
         raise NotImplementedError
+
+    def priors(self, y: np.ndarray) -> dict[str, Prior]:
+        """The inputs that `response` estimates from these codes. By default all are N(0, 5)."""
+        accepted = self.accepts(y.shape[1:]).items()
+        return {name: Prior(tuple(rule.shared[0]), 5.0) for name, rule in accepted if rule.required}
+
+    def regression(self, site_shape: tuple[int, ...]) -> Regression:
+        """By default, covariates act on the first input."""
+        return Regression(next(iter(self.accepts(site_shape))))
+
+    def arrange(self, y: np.ndarray) -> np.ndarray:
+        """The codes of a user's table, with a first axis of observations."""
+        return y
+
+    def conditionals_are_slow(self, y: np.ndarray) -> bool:
+        """Whether `response` should prefer a neighbour loss on these codes (rows, sites)."""
+        width, blocks = self.space.width(y) or 0, len(self.space.block_sites(y.shape[1]))
+        return self.kind is None and width > 100 and width * blocks * len(y) > 2e5
 
     def per_row(self, shape: tuple[int, ...], inputs: Shapes) -> set[str]:
         family, accepted = type(self).__name__, self.accepts(shape[1:])
@@ -101,3 +147,9 @@ def log_factorial_ratio(y: jax.Array, shift: AnyArray, layout: Layout) -> jax.Ar
     series = (start - 0.5) * jnp.log1p(shift / start) + shift * (jnp.log(end) - 1)
     series += stirling_rest(end) - stirling_rest(start)
     return jnp.where(jnp.minimum(start, end) < 32, gammaln(end) - gammaln(start), series)
+
+
+NO_OFFSET_ON_LABELS = (
+    "An offset would add the same to the field of every label, which changes nothing. Pass a "
+    "calculated `field` instead."
+)

@@ -1,15 +1,17 @@
 """Conway-Maxwell-Poisson counts."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln
 
 from .._core.energy import Inputs, Layout
 from .._core.spaces import Counts, Space
 from .._jax.arrays import AnyArray
-from .base import Accepts, Family, by_site, log_factorial_ratio
+from .base import Accepts, Family, Prior, by_site, log_factorial_ratio
 
 
 def tails_fall(log_rate: AnyArray, dispersion: AnyArray) -> jax.Array:
@@ -37,6 +39,8 @@ class CMP(Family):
     6.0
     """
 
+    kind: ClassVar[str] = "counts"
+
     @property
     def space(self) -> Space:
         return Counts()
@@ -44,6 +48,15 @@ class CMP(Family):
     def accepts(self, site_shape: tuple[int, ...]) -> dict[str, Accepts]:
         rule = Accepts([(), site_shape], [(), site_shape, (1,) * len(site_shape)])
         return {"log_rate": rule, "dispersion": rule}
+
+    def priors(self, y: np.ndarray) -> dict[str, Prior]:
+        return {
+            "log_rate": Prior(y.shape[1:], 10.0, start=np.log(y.mean() + 0.5)),
+            "dispersion": Prior(y.shape[1:], 5.0, True, 1.0),
+        }
+
+    def arrange(self, y: np.ndarray) -> np.ndarray:
+        return y[:, 0] if y.shape[1] == 1 else y
 
     def log_q(self, y: jax.Array, log_rate: AnyArray, dispersion: AnyArray) -> jax.Array:
         return jnp.sum(y * log_rate - dispersion * gammaln(y + 1.0))

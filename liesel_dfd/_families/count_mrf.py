@@ -5,11 +5,12 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._core.energy import Inputs, Layout
 from .._core.spaces import Counts, Space
 from .._jax.arrays import AnyArray
-from .base import Accepts, by_site, log_factorial_ratio
+from .base import Accepts, Prior, by_site, log_factorial_ratio
 from .cmp import CMP, tails_fall
 from .network import Network
 
@@ -35,6 +36,8 @@ class CountMRF(Network):
 
     coupling_name: ClassVar[str] = "repulsion"
 
+    kind: ClassVar[str] = "counts"
+
     @property
     def space(self) -> Space:
         return Counts()
@@ -45,6 +48,14 @@ class CountMRF(Network):
             "field": Accepts([(sites,), ()], [(sites,), (1,)]),
             "repulsion": self.accepts_coupling(sites),
             "dispersion": Accepts([(sites,), ()], required=False),
+        }
+
+    def priors(self, y: np.ndarray) -> dict[str, Prior]:
+        repulsion = self.coupling_prior(y, 0.1 / max(float(y.mean()), 1.0))
+        return {
+            "field": Prior(y.shape[1:], 2.5),
+            "repulsion": repulsion._replace(positive=True, start=repulsion.scale / y.shape[1]),
+            "dispersion": Prior(y.shape[1:], 2.0, True, 1.0),
         }
 
     def log_q(

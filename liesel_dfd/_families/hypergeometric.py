@@ -10,7 +10,7 @@ from jax.scipy.special import gammaln
 from .._core.energy import Inputs, Layout
 from .._core.spaces import MAX_COUNT, FixedTotal, Labels, Space
 from .._jax.arrays import AnyArray
-from .base import Accepts, Family, log_factorial_ratio
+from .base import Accepts, Family, Prior, log_factorial_ratio
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +55,9 @@ class NoncentralHypergeometric(Family):
                 f"{sizes[row, group]}. `sizes` must hold whole numbers up to {MAX_COUNT:,} that "
                 "count cases and non-cases together."
             )
+
+    def priors(self, y: np.ndarray) -> dict[str, Prior]:
+        return {"log_odds": Prior(() if y.shape[1] == 2 else (y.shape[1] - 1,), 2.5)}
 
     def log_q(self, y: jax.Array, log_odds: AnyArray, sizes: AnyArray) -> jax.Array:
         ways = gammaln(sizes + 1.0) - gammaln(y + 1.0) - gammaln(sizes - y + 1.0)

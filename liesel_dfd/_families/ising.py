@@ -1,6 +1,7 @@
 """Networks of binary items."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from .._core.energy import Inputs, Layout
 from .._core.spaces import Binary, Space
 from .._jax.arrays import AnyArray
-from .base import Accepts, by_site
+from .base import Accepts, Prior, by_site
 from .network import Network
 
 
@@ -38,6 +39,8 @@ class Ising(Network):
     2.5
     """
 
+    kind: ClassVar[str] = "binary"
+
     @property
     def space(self) -> Space:
         return Binary()
@@ -48,6 +51,9 @@ class Ising(Network):
             "field": Accepts([(sites,), ()], [(sites,), (1,)]),
             "coupling": self.accepts_coupling(sites)._replace(required=False),
         }
+
+    def priors(self, y: np.ndarray) -> dict[str, Prior]:
+        return {"field": Prior(y.shape[1:], 5.0), "coupling": self.coupling_prior(y, 1.0)}
 
     def log_q(self, y: jax.Array, field: AnyArray, coupling: AnyArray = 0.0) -> jax.Array:
         return jnp.sum(field * y) + self.pair_sum(y, coupling)

@@ -12,7 +12,16 @@ from .._core.energy import Description, Inputs, Layout
 from .._core.spaces import Binary, Categorical, Labels, Space
 from .._jax.arrays import AnyArray
 from .._jax.program import compiled
-from .base import Accepts, Family, by_site, level_change, stack_groups
+from .base import (
+    NO_OFFSET_ON_LABELS,
+    Accepts,
+    Family,
+    Prior,
+    Regression,
+    by_site,
+    level_change,
+    stack_groups,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +103,19 @@ class Lattice(Family):
         widths = [(0, 0, 0)] * cells.ndim
         widths[axis] = (step, -step, 0)
         return jax.lax.pad(cells, jnp.zeros((), cells.dtype), widths)
+
+    def priors(self, y: np.ndarray) -> dict[str, Prior]:
+        return {"field": Prior(() if self.K == 2 else (self.K,), 2.5), "coupling": Prior((), 1.0)}
+
+    def regression(self, site_shape: tuple[int, ...]) -> Regression:
+        cells = np.ones(site_shape, bool) if self.mask is None else ~self.mask
+        return Regression("field", cells=cells, no_offset=NO_OFFSET_ON_LABELS * (self.K > 2))
+
+    def arrange(self, y: np.ndarray) -> np.ndarray:
+        return y[None] if y.ndim == 2 else y
+
+    def wraps_around(self) -> bool:
+        return self.periodic
 
     def log_q(self, y: jax.Array, coupling: AnyArray, field: AnyArray = 0.0) -> jax.Array:
         holds = self._holds(y[..., None])[..., 0]

@@ -11,7 +11,7 @@ import numpy as np
 from .._core.energy import Inputs, Layout
 from .._core.spaces import Labels
 from .._jax.arrays import AnyArray
-from .base import Accepts, Family, stack_groups
+from .base import Accepts, Family, Prior, stack_groups
 
 # Up to this many sites a matrix product beats a sum over the edges of a sparse graph.
 _DENSE_SITES = 400
@@ -43,7 +43,6 @@ class Network(Family):
         object.__setattr__(self, "edges", edges)
 
     def pairs(self, sites: int) -> np.ndarray:
-        """The two sites of each coupling, of shape (couplings, 2)."""
         if self.edges is None:
             return np.stack(np.triu_indices(sites, 1), axis=1)
         if self.edges.max() >= sites:
@@ -56,6 +55,9 @@ class Network(Family):
     def accepts_coupling(self, sites: int) -> Accepts:
         shapes: list[tuple[int, ...]] = [(len(self.pairs(sites)),), ()]
         return Accepts(shapes if self.edges is not None else [*shapes, (sites, sites)])
+
+    def coupling_prior(self, y: np.ndarray, scale: float) -> Prior:
+        return Prior((len(self.pairs(y.shape[1])),), scale)
 
     def check(self, y: np.ndarray, inputs: Inputs) -> None:
         matrix = np.asarray(inputs.get(self.coupling_name, 0))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from .._core.energy import Inputs, Layout
 from .._core.spaces import Labels, Ordinal, Space
 from .._jax.arrays import AnyArray
-from .base import Accepts, by_site, level_change
+from .base import Accepts, Prior, Regression, by_site, level_change
 from .network import Network, level_labels
 
 
@@ -37,6 +37,8 @@ class OrdinalMRF(Network):
 
     K: int | Sequence[int]
 
+    kind: ClassVar[str] = "ordinal"
+
     @property
     def space(self) -> Space:
         return Ordinal(self.K)
@@ -51,6 +53,14 @@ class OrdinalMRF(Network):
             "thresholds": Accepts([shape], [shape]),
             "coupling": self.accepts_coupling(shape[0]),
         }
+
+    def priors(self, y: np.ndarray) -> dict[str, Prior]:
+        shape = self.accepts(y.shape[1:])["thresholds"].shared[0]
+        thresholds = Prior(shape, 5 * np.arange(1, shape[1] + 1, dtype=np.float32))
+        return {"thresholds": thresholds, "coupling": self.coupling_prior(y, 1 / shape[1])}
+
+    def regression(self, site_shape: tuple[int, ...]) -> Regression:
+        return Regression("thresholds", levels=int(np.max(self.K)) - 1)
 
     def log_q(self, y: jax.Array, thresholds: AnyArray, coupling: AnyArray) -> jax.Array:
         own = jnp.pad(thresholds, ((0, 0), (1, 0)))[jnp.arange(y.size), y.astype(int)]

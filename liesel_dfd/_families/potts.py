@@ -1,14 +1,16 @@
 """Networks of labels that have no order."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._core.energy import Inputs, Layout
 from .._core.spaces import Categorical, Labels, Space
 from .._jax.arrays import AnyArray
-from .base import Accepts, by_site, level_change
+from .base import NO_OFFSET_ON_LABELS, Accepts, Prior, Regression, by_site, level_change
 from .network import Network, level_labels
 
 
@@ -33,6 +35,8 @@ class Potts(Network):
 
     K: int
 
+    kind: ClassVar[str] = "categorical"
+
     @property
     def space(self) -> Space:
         return Categorical(self.K)
@@ -43,6 +47,12 @@ class Potts(Network):
             "field": Accepts([shape, shape[1:]], [shape]),
             "coupling": self.accepts_coupling(shape[0]),
         }
+
+    def priors(self, y: np.ndarray) -> dict[str, Prior]:
+        return {"field": Prior((y.shape[1], self.K), 2.5), "coupling": self.coupling_prior(y, 1.0)}
+
+    def regression(self, site_shape: tuple[int, ...]) -> Regression:
+        return Regression("field", no_offset=NO_OFFSET_ON_LABELS)
 
     def log_q(self, y: jax.Array, field: AnyArray, coupling: AnyArray) -> jax.Array:
         own = jnp.sum(field * jax.nn.one_hot(y.astype(int), self.K))

@@ -15,7 +15,7 @@ def site_labels(node: LossNode) -> Labels:
     sites = node.observations.codes.shape[1]
     if node.labels is not None and len(node.labels.names) == sites:
         return node.labels
-    return Labels(tuple(map(str, range(sites))))
+    return Labels.numbered(sites)
 
 
 def variable_labels(nodes: Iterable[LossNode]) -> dict[str, list[list[str]]]:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from .._core.energy import Inputs
-from .._core.log_q import LogQ
-from .._core.spaces import Counts, Labels
+from .._core.spaces import Labels
 from .._core.summed_loss import SummedLoss
 from .._data.observations import site_name
 from .._jax.program import compiled
@@ -28,7 +27,7 @@ def check_neighbours(total: SummedLoss, inputs: Inputs, labels: Labels | None) -
             "impossible states, or under Pseudolikelihood give them a log q of -1e6. Check too "
             "that the inputs' starting values are valid and not NaN."
         )
-    counts = isinstance(table.energy, LogQ) and isinstance(table.energy.space, Counts)
+    counts = table.energy.differences_log_q and table.energy.space.endless
     if counts and (largest := table.y.max()) > 1:
         size = largest * np.log(largest)
         if size * np.finfo(table.y.dtype).eps > _LARGEST_ROUNDING:

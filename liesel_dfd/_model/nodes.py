@@ -11,14 +11,15 @@ import numpy as np
 
 from .._core.correction import Correction
 from .._core.energy import Energy, Inputs, Layout
-from .._core.log_q import LogQ
-from .._core.losses import ConditionalLoss, FisherLoss, LogisticLoss, Loss
-from .._core.spaces import Counts, Labels, Space
+from .._core.log_q import energy_of
+from .._core.losses import Loss
+from .._core.spaces import Labels, Space
 from .._core.summed_loss import SummedLoss
 from .._data.observations import Observations, as_numbers, check_same_coding, labels_of, observe
-from .._jax.arrays import flatten, float_type, is_traced, unflatten
-from .graph import evaluate, is_sampled, key_of, upstream
-from .hidden_nodes import DataNode, WatchNode
+from .._jax.arrays import float_type, is_traced
+from .calibrated import WatchNode, stretched_position
+from .data_node import DataNode
+from .graph import evaluate, is_sampled, upstream
 from .liesel_internals import forget, guard_assignments, value_as_given
 from .neighbour_check import check_neighbours
 from .not_calibrated import NotCalibratedError, refuse_when_used
@@ -67,13 +68,13 @@ class LossNode(lsl.Dist):
         _name: str = "",
         **inputs: Any,
     ) -> None:
-        self.energy = _energy_of(log_q, space)
+        self.energy = energy_of(log_q, space)
         self.labels: Labels | None = None if space is None else space.labels
         self.per_row = frozenset([per_row] if isinstance(per_row, str) else per_row)
         self.correction: Correction | None = None
         self._data: DataNode | None = None
         self._watch: WatchNode | None = None
-        if self.loss.conditional and isinstance(self.energy.space, Counts):
+        if self.loss.conditional and self.energy.space.endless:
             raise ValueError(
                 "Pseudolikelihood needs a finite space, but got Counts(). Use dfd.LogisticRatio."
             )
@@ -183,19 +184,7 @@ class LossNode(lsl.Dist):
 
     def layout(self, shape: tuple[int, ...], integer: bool, inputs: Inputs) -> Layout:
         """Check the inputs' shapes against data of this shape."""
-        shapes = {name: np.shape(value) for name, value in inputs.items()}
-        per_row = self.energy.per_row(shape, shapes) | self.per_row
-        for name in per_row:
-            if shapes[name][:1] != shape[:1]:
-                raise ValueError(
-                    f"`{name}` has one entry per row, but its shape is {shapes[name]} and the "
-                    f"data's is {shape}. To change both, set model.auto_update = False first."
-                )
-        layout = Layout(shape[1:], frozenset(per_row), False)
-        # Powers and products of unbounded counts would wrap around as integers.
-        if integer and self.energy.space.highest is None:
-            integer = not self.energy.takes_floats(layout, inputs)
-        return layout._replace(integer=integer)
+        return self.energy.layout(shape, integer, inputs, self.per_row)
 
     def total(self, seen: Observations, inputs: Inputs, corrected: bool = True) -> SummedLoss:
         """The summed loss on these data, for inputs of these shapes."""
@@ -290,16 +279,7 @@ class LossNode(lsl.Dist):
 
     def loss_inputs(self, position: Inputs) -> dict[str, Any]:
         """The inputs at which the loss is evaluated, which calibration may have stretched."""
-        if self.correction is None or self.correction.shapes is None:
-            return self.input_values(position)
-        stretch, shapes = self.correction.stretch, self.correction.shapes
-        assert stretch is not None
-        above = {key_of(node): node for node in upstream(self.energy_inputs.values(), shapes)}
-        values = evaluate({name: above[name] for name in shapes}, position)
-        moved = unflatten(stretch(flatten(values, shapes)), shapes)
-        return self.input_values(
-            {**position, **{k: v.astype(values[k].dtype) for k, v in moved.items()}}
-        )
+        return self.input_values(stretched_position(self.correction, self.energy_inputs, position))
 
     def _log_prob(self, seen: Observations | None, inputs: Inputs, temperature: Any) -> jax.Array:
         if seen is not None:
@@ -316,61 +296,6 @@ class LossNode(lsl.Dist):
         seen, inputs = self.observations, self.input_values()
         layout = self.layout(seen.shape, seen.integer, inputs)
         return Predictive(self.energy, layout, seen.codes, inputs)
-
-
-def _energy_of(log_q: Any, space: Space | None) -> Energy:
-    if space is not None and not isinstance(space, Space):
-        raise TypeError(f"`space` must be a space such as dfd.Binary(), but got {space!r}.")
-    if isinstance(log_q, Energy):
-        return log_q if space is None else log_q.on(space)
-    if isinstance(log_q, type) or not callable(log_q):
-        raise TypeError(
-            "The first argument must be a function log_q(y, ...) or a family such as "
-            f"dfd.Ising(), with its parentheses, but got {log_q!r}."
-        )
-    if space is None:
-        raise TypeError("A log_q needs a space, such as space=dfd.Binary() or space=dfd.Counts().")
-    return LogQ(log_q, space)
-
-
-class DFD(LossNode):
-    r"""The discrete Fisher divergence of Matsubara, Knoblauch, Briol and Oates (2024).
-
-    With y⁻ and y⁺ the observation with one site lowered or raised, r = q(y⁻)/q(y) and
-    s = q(y)/q(y⁺), the log-probability is -temperature x the sum of :math:`r^2 - 2s` over
-    observations and sites. It is not bounded below, and has no minimum on many data sets: see
-    `IllPosedError`. The parameters are those of `LossNode`.
-
-    Examples
-    --------
-    >>> alpha = lsl.Var.new_param(jnp.zeros(2), name="alpha")
-    >>> node = dfd.DFD(lambda y, alpha: alpha @ y, space=dfd.Binary(), temperature=0.5, alpha=alpha)
-    >>> model = lsl.Model([lsl.Var.new_obs(np.array([[0, 1], [1, 1]]), node, name="y")])
-    >>> float(model.log_prob)
-    2.0
-    """
-
-    loss = FisherLoss()
-
-
-class LogisticRatio(LossNode):
-    r"""The logistic loss on the DFD's neighbours: :math:`\log(1 + r) + \log(1 + 1/s)`.
-
-    It is bounded below, convex in natural parameters, and defined on unbounded counts. On
-    binary data each flip counts once, so that it equals `Pseudolikelihood`. The parameters are
-    those of `LossNode`.
-    """
-
-    loss = LogisticLoss()
-
-
-class Pseudolikelihood(LossNode):
-    """Besag's pseudolikelihood: minus the log of each site's full conditional, summed.
-
-    It needs a finite space. The parameters are those of `LossNode`.
-    """
-
-    loss = ConditionalLoss()
 
 
 def loss_nodes(model: lsl.Model) -> list[LossNode]:

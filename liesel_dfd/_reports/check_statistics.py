@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from .._core.energy import Layout
-from .._core.spaces import FixedTotal, Labels
-from .._families.lattice import Lattice
+from .._core.spaces import Labels
 from .._model.labels import entry_labels, site_labels
 from .._model.nodes import LossNode
 
@@ -51,12 +50,11 @@ def standard_statistics(node: LossNode, y: np.ndarray) -> dict[str, Statistic]:
     space, labels, kept = node.energy.space, site_labels(node), kept_sites(node)
     _, rows, sites = y.shape
     width = None if space.highest is None else int(np.max(space.highest)) + 1
-    fixed_total, binary = isinstance(space, FixedTotal), width == 2
+    fixed_total, binary = space.keeps_total, width == 2
     unordered = not space.ordered and not binary
     by_level = unordered or (width is not None and width <= _MOST_LEVELS)
-    grid = kept.ndim == 2 and (
-        isinstance(node.energy, Lattice) or rows < 3 or sites > _ALL_PAIRS_SITES
-    )
+    periodic = node.energy.wraps_around()
+    grid = kept.ndim == 2 and (periodic is not None or rows < 3 or sites > _ALL_PAIRS_SITES)
     found: dict[str, Statistic] = {}
     # On a grid, all cells are pooled into one column.
     columns = y[..., kept.ravel()].reshape(len(y), -1, 1) if grid else y
@@ -71,8 +69,9 @@ def standard_statistics(node: LossNode, y: np.ndarray) -> dict[str, Statistic]:
         found["spread"] = Statistic(spread, list(names.names), step)
         found["zeros"] = Statistic((columns == 0).mean(1), list(names.names), step)
     if grid:
-        periodic = isinstance(node.energy, Lattice) and node.energy.periodic
-        found["association"] = _agreement(y.reshape(len(y), rows, *kept.shape), kept, periodic)
+        found["association"] = _agreement(
+            y.reshape(len(y), rows, *kept.shape), kept, bool(periodic)
+        )
     elif sites > 1 and rows > 2:
         found["association"] = _association(y, labels, width if unordered else None)
     if sites > 1 and not (grid or unordered or fixed_total):

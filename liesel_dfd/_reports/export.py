@@ -8,7 +8,6 @@ import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
 
-from .._families.network import Network
 from .._jax.arrays import as_key
 from .._model.graph import key_of
 from .._model.labels import site_labels
@@ -111,7 +110,7 @@ class _Dimensions:
         for node in nodes:
             prefix, labels = f"{key_of(node)}_" if len(nodes) > 1 else "", site_labels(node)
             shared = {"site": list(labels.names), "other_site": list(labels.names)}
-            if isinstance(family := node.energy, Network):
+            if (family := node.energy).coupling_name:
                 shape = (len(family.pairs(len(labels.names))),)
                 shared["edge"] = family.input_labels(family.coupling_name, shape, labels)[0]
             self._shared |= {prefix + k: v for k, v in shared.items() if prefix + k not in taken}

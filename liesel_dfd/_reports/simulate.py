@@ -8,13 +8,12 @@ import liesel.model as lsl
 import numpy as np
 
 from .._core.simulator import Simulator
-from .._core.spaces import FixedTotal
 from .._data.observations import observe
 from .._jax.arrays import as_key
 from .._jax.memory import require_memory
 from .._model.graph import is_sampled, key_of, upstream
 from .._model.nodes import LossNode, loss_node_of
-from .._model.response import as_new_value
+from .._model.regression import as_new_value
 from .draws import flat_draws, typed_like
 
 
@@ -86,7 +85,7 @@ def simulate(
     per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
     count = rows or next((len(inputs[name]) for name in sorted(per_row)), len(template))
     totals = template.sum(1)
-    if isinstance(node.energy.space, FixedTotal) and count != len(template) and np.ptp(totals):
+    if node.energy.space.keeps_total and count != len(template) and np.ptp(totals):
         raise ValueError(
             f"The {len(template)} rows have different totals, so {count} new rows need their own: "
             "give rows with those totals in `newdata`, under the observed variable's name."

@@ -9,7 +9,6 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
-from .._families.network import Network
 from .._model.graph import evaluate, upstream
 from .._model.labels import entry_labels, site_labels
 from .._model.nodes import loss_node_of
@@ -130,7 +129,7 @@ def edges(target: lsl.Var | lsl.Model, results: Any, *, level: float = 0.95) -> 
 def graph_of(target: lsl.Var | lsl.Model, results: Any, level: float, diagnose: bool) -> Graph:
     node = loss_node_of(target)
     family = node.energy
-    if not isinstance(family, Network) or family.coupling_name not in node.energy_inputs:
+    if family.coupling_name is None or family.coupling_name not in node.energy_inputs:
         raise ValueError(
             f"Edges need an Ising, OrdinalMRF, Potts or CountMRF family with couplings, but "
             f"{node.title} has the inputs {list(node.energy_inputs)} of a {type(family).__name__}. "

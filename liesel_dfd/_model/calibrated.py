@@ -1,38 +1,17 @@
-"""The nodes that a loss node adds to a model. Saved models name these classes."""
+"""How a calibration acts on a graph, and notices changes to it. Saved models name these classes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 import liesel.model as lsl
 import numpy as np
 
-from .._data.observations import observe
-from .._jax.arrays import is_traced
-from .graph import evaluate, fixed_sources
-
-if TYPE_CHECKING:
-    from .nodes import LossNode
-
-
-class DataNode(lsl.Node):
-    """Holds the checked `Observations` of a loss node, or None while its data are traced."""
-
-    def __init__(self, owner: "LossNode", name: str) -> None:
-        super().__init__(_name=name)
-        self.owner = owner
-
-    def all_input_nodes(self) -> tuple[lsl.Node, ...]:
-        # Going through `at` itself would make a cycle in Liesel's simulation graph.
-        at = self.owner.at
-        return () if at is None else (at if at.var is None else at.var.value_node,)
-
-    def update(self) -> "DataNode":
-        data = self.all_input_nodes()[0].value
-        seen = None if is_traced(data) else observe(data, self.owner.energy, self.owner.labels)
-        # Equal data keep their tables.
-        self.state = lsl.NodeState(self.value if seen == self.value else seen, False)
-        return self
+from .._core.correction import Correction
+from .._core.energy import Inputs
+from .._jax.arrays import flatten, is_traced, unflatten
+from .graph import evaluate, fixed_sources, key_of, upstream
 
 
 @jax.tree_util.register_static
@@ -44,12 +23,11 @@ class _Unchanged:
 class WatchNode(lsl.Node):
     """Tells whether covariates and other fixed inputs are still those of the calibration."""
 
-    def __init__(self, owner: "LossNode", name: str) -> None:
+    def __init__(self, owner: Any, name: str) -> None:
         super().__init__(_name=name)
         self.owner = owner
 
     def all_input_nodes(self) -> tuple[lsl.Node, ...]:
-        assert self.owner.correction is not None
         return tuple(fixed_sources(self.owner.kwinputs.values(), self.owner.correction.probe))
 
     def update(self) -> "WatchNode":
@@ -58,7 +36,6 @@ class WatchNode(lsl.Node):
 
     def _unchanged(self) -> bool:
         correction = self.owner.correction
-        assert correction is not None
         if is_traced([node.value for node in self.all_input_nodes()]):
             return False
         with jax.core.eval_context():
@@ -68,3 +45,16 @@ class WatchNode(lsl.Node):
             and np.allclose(now[name], then, rtol=1e-5, atol=1e-6, equal_nan=True)
             for name, then in correction.probed_inputs.items()
         )
+
+
+def stretched_position(
+    correction: Correction | None, inputs: Mapping[str, lsl.Node], position: Inputs
+) -> Inputs:
+    """The position at which a loss with these input nodes is evaluated."""
+    if correction is None or correction.shapes is None or correction.stretch is None:
+        return position
+    shapes = correction.shapes
+    above = {key_of(node): node for node in upstream(inputs.values(), shapes)}
+    values = evaluate({name: above[name] for name in shapes}, position)
+    moved = unflatten(correction.stretch(flatten(values, shapes)), shapes)
+    return {**position, **{k: v.astype(values[k].dtype) for k, v in moved.items()}}

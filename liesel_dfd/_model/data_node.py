@@ -1,0 +1,28 @@
+"""The node that holds the data of a loss. Saved models name this class."""
+
+from typing import Any
+
+import liesel.model as lsl
+
+from .._data.observations import observe
+from .._jax.arrays import is_traced
+
+
+class DataNode(lsl.Node):
+    """Holds the checked `Observations` of a loss node, or None while its data are traced."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        super().__init__(_name=name)
+        self.owner = owner
+
+    def all_input_nodes(self) -> tuple[lsl.Node, ...]:
+        # Going through `at` itself would make a cycle in Liesel's simulation graph.
+        at = self.owner.at
+        return () if at is None else (at if at.var is None else at.var.value_node,)
+
+    def update(self) -> "DataNode":
+        data = self.all_input_nodes()[0].value
+        seen = None if is_traced(data) else observe(data, self.owner.energy, self.owner.labels)
+        # Equal data keep their tables.
+        self.state = lsl.NodeState(self.value if seen == self.value else seen, False)
+        return self

@@ -1,0 +1,36 @@
+"""The parameters that `response` makes, from a family's defaults and the user's replacements."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import liesel.model as lsl
+import numpy as np
+import tensorflow_probability.substrates.jax.distributions as tfd
+
+from .._families.base import Prior
+
+
+@dataclass
+class Parameters:
+    """Makes parameters, and uses up the replacements as it goes."""
+
+    prefix: str
+    given: dict[str, Any]
+
+    def make(self, key: str, prior: Prior, centre: Any = 0.0, labels: Any = None) -> Any:
+        name, scale = self.prefix + key, np.asarray(prior.scale, float)
+        given = self.given.pop(key, ...)
+        if 0 in prior.shape:
+            # A single site has no couplings.
+            return 0.0
+        if given is ...:
+            arguments = (scale,) if prior.positive else (centre, scale)
+            given = lsl.Dist(tfd.HalfNormal if prior.positive else tfd.Normal, *arguments)
+        if isinstance(given, lsl.Dist):
+            given = lsl.Var.new_param(np.full(prior.shape, prior.start), given, name=name)
+        elif callable(given):
+            given = given(prior.shape, name=name)
+        named = labels is not None and isinstance(given, lsl.Var)
+        if named and tuple(map(len, labels)) == np.shape(given.value):
+            given.info["labels"] = labels
+        return given
