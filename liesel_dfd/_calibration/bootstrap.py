@@ -1,7 +1,6 @@
 """The scalar temperature of Matsubara et al. (2024), by bootstrap."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,23 +15,6 @@ from .._model.graph import upstream
 
 # Log-ratios evaluated at once, over all resamples in a batch.
 _RATIOS_AT_ONCE = 2**21
-
-
-@dataclass(frozen=True, eq=False)
-class _Refits:
-    """The losses of several resamples, added up as one objective."""
-
-    program: Callable
-    weights: np.ndarray
-
-    def each(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        with jax.enable_x64():
-            values, slopes = self.program(x, self.weights)
-        return np.asarray(values), np.asarray(slopes)
-
-    def value_and_slope(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        values, slopes = self.each(x)
-        return values.sum(), slopes
 
 
 def bootstrap_temperature(surface: Surface, fit: Minimum, resamples: int, seed: int) -> float:
@@ -70,20 +52,19 @@ def _refit(surface: Surface, fit: Minimum, resamples: int, seed: int) -> np.ndar
         program = compiled(
             jax.vmap(jax.value_and_grad(loss)), start, example, quick=surface.work < 1e4
         )
+
+    def added_up(weights: np.ndarray, x: np.ndarray) -> tuple[float, np.ndarray]:
+        with jax.enable_x64():
+            values, slopes = map(np.asarray, program(x, weights))
+        return values.sum(), slopes
+
     basis, size = whitening(fit.curvature), 1 + abs(fit.value)
     estimates = []
     for _ in range(0, resamples, batch):
         counts = rng.multinomial(rows, table.counts / rows, batch).astype(float)
-        refits = _Refits(program, counts @ table.incidence)
-        x = descend(
-            refits.value_and_slope,
-            start,
-            box,
-            fit.curvature,
-            tolerance=1e-12 * size,
-            floor=-100 * batch * size,
-        )
-        slopes = refits.each(x)[1]
+        refits, floor = partial(added_up, counts @ table.incidence), -100 * batch * size
+        x = descend(refits, start, box, fit.curvature, tolerance=1e-12 * size, floor=floor)
+        slopes = refits(x)[1]
         gains = np.sum((np.where(box.free(x, slopes), slopes, 0) @ basis) ** 2, axis=1)
         # A refit on its way to infinity has a small slope too, but is far from the estimate.
         distances = np.einsum("bi,ij,bj->b", x - fit.x, fit.curvature, x - fit.x)

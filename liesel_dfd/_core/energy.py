@@ -166,7 +166,7 @@ class Energy:
 
     def normalisable(self, inputs: Inputs) -> AnyArray | None:
         """Whether q has a finite sum, or None where only simulation can tell."""
-        return True if self.space.highest is not None else None
+        return None if self.space.endless else True
 
     def input_labels(self, name: str, shape: tuple[int, ...], labels: Labels) -> list[list[str]]:
         """A label for each position along each axis of an input; empty if there are none."""

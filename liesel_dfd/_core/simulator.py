@@ -133,8 +133,8 @@ class Simulator:
         for value in inputs.values():
             finite &= ~jnp.isnan(value).any()
         known = self.energy.normalisable(inputs)
-        if known is not None or self.energy.space.keeps_total:
-            return finite & (True if known is None else known)
+        if known is not None:
+            return finite & known
         # A chain may never find the way out that all sites take together.
         far, farther = (jnp.full(self.layout.sites, count) for count in (2.0**21, 2.0**23))
         near, beyond = self._log_q(far, inputs, 0), self._log_q(farther, inputs, 0)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.special import gammaln
 
 from .._core.energy import Inputs, Layout
-from .._core.spaces import Counts, Space
+from .._core.spaces import Counts
 from .._jax.arrays import AnyArray
 from .base import Accepts, Family, Prior, by_site, log_factorial_ratio
 
@@ -40,10 +40,7 @@ class CMP(Family):
     """
 
     kind: ClassVar[str] = "counts"
-
-    @property
-    def space(self) -> Space:
-        return Counts()
+    space = Counts()
 
     def accepts(self, site_shape: tuple[int, ...]) -> dict[str, Accepts]:
         rule = Accepts([(), site_shape], [(), site_shape, (1,) * len(site_shape)])

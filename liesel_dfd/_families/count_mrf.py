@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.energy import Inputs, Layout
-from .._core.spaces import Counts, Space
+from .._core.spaces import Counts
 from .._jax.arrays import AnyArray
 from .base import Accepts, Prior, by_site, log_factorial_ratio
 from .cmp import CMP, tails_fall
@@ -35,12 +35,8 @@ class CountMRF(Network):
     """
 
     coupling_name: ClassVar[str] = "repulsion"
-
     kind: ClassVar[str] = "counts"
-
-    @property
-    def space(self) -> Space:
-        return Counts()
+    space = Counts()
 
     def accepts(self, site_shape: tuple[int, ...]) -> dict[str, Accepts]:
         sites = self.vector_size(site_shape)

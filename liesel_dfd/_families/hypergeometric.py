@@ -8,7 +8,7 @@ import numpy as np
 from jax.scipy.special import gammaln
 
 from .._core.energy import Inputs, Layout
-from .._core.spaces import MAX_COUNT, FixedTotal, Labels, Space
+from .._core.spaces import MAX_COUNT, FixedTotal, Labels
 from .._jax.arrays import AnyArray
 from .base import Accepts, Family, Prior, log_factorial_ratio
 
@@ -31,9 +31,7 @@ class NoncentralHypergeometric(Family):
     likelihood; the neighbour losses weigh large and small tables alike.
     """
 
-    @property
-    def space(self) -> Space:
-        return FixedTotal()
+    space = FixedTotal()
 
     def accepts(self, site_shape: tuple[int, ...]) -> dict[str, Accepts]:
         groups = self.vector_size(site_shape)
@@ -88,9 +86,6 @@ class NoncentralHypergeometric(Family):
         first, second = self._pairs(y, blocks)
         ways = gain(first, shift) + gain(second, -shift)
         return ways + shift * (log_odds[first] - log_odds[second])
-
-    def normalisable(self, inputs: Inputs) -> AnyArray:
-        return True
 
     def input_labels(self, name: str, shape: tuple[int, ...], labels: Labels) -> list[list[str]]:
         *groups, last = labels.names

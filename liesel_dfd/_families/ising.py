@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.energy import Inputs, Layout
-from .._core.spaces import Binary, Space
+from .._core.spaces import Binary
 from .._jax.arrays import AnyArray
 from .base import Accepts, Prior, by_site
 from .network import Network
@@ -40,10 +40,7 @@ class Ising(Network):
     """
 
     kind: ClassVar[str] = "binary"
-
-    @property
-    def space(self) -> Space:
-        return Binary()
+    space = Binary()
 
     def accepts(self, site_shape: tuple[int, ...]) -> dict[str, Accepts]:
         sites = self.vector_size(site_shape)
