@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from .._data.design import design_matrix
-from .._families.base import Prior, Regression
+from .._families.base import NO_OFFSET_ON_LABELS, Prior, Regression
 from .parameters import Parameters
+from .random_intercept import group_codes, random_intercept
 
 # The prior sd of the change in the linear predictor over one sd of a covariate.
 _SLOPE_SCALE = 2.5
@@ -62,6 +63,7 @@ def predictor(
     axes: list[list[str]],
     covariates: Any,
     offset: Any,
+    groups: Any,
     align: Callable[[Any, str], Any],
     parameters: Parameters,
 ) -> lsl.Var:
@@ -93,6 +95,13 @@ def predictor(
                 f"{values.shape} and {np.sum(~np.isfinite(values))} values that are not finite."
             )
         parts["offset"] = lsl.Var.new_obs(values, name=f"{prefix}offset")
+    if groups is not None:
+        if by_site or regression.no_offset == NO_OFFSET_ON_LABELS:
+            raise ValueError(
+                f"One effect for each group of rows does not suit this `{regression.input}`. "
+                f"Leave out `random_intercept`, and pass a calculated `{regression.input}`."
+            )
+        parts["offset"] = random_intercept(groups, parts.get("offset"), align, parameters)
     intercept = parameters.make("intercept", prior, centre, axes)
     function = _Predictor(levels, len(prior.shape))
     return lsl.Var.new_calc(function, intercept, **parts, name=prefix + regression.input)
@@ -117,6 +126,11 @@ def _images(covariates: Any, cells: Any) -> tuple[np.ndarray, tuple[str, ...]]:
 
 def as_new_value(var: lsl.Var, value: Any) -> np.ndarray:
     """New data for a variable. A frame of covariates is coded as the model's own were."""
+    if "groups" in var.info:
+        return group_codes(var, value)
+    if hasattr(var, "mapping") and np.asarray(value).dtype.kind not in "iu":
+        # A categorical variable of liesel_gam.
+        return np.asarray(var.mapping.labels_to_codes(value))
     table = var.info.get("table")
     if table is None or not isinstance(value, pd.DataFrame | pd.Series | Mapping):
         return np.asarray(value)

@@ -23,6 +23,7 @@ def response(
     *,
     covariates: Any = None,
     offset: Any = None,
+    random_intercept: Any = None,
     name: str = "y",
     loss: type[LossNode] | None = None,
     temperature: Any = None,
@@ -59,6 +60,9 @@ def response(
         covariate). In `OrdinalMRF`, the threshold of level k gets k times the slope.
     offset
         One number for each row, such as a log exposure: a covariate whose slope is 1.
+    random_intercept
+        A group label of any type for each row. Each group adds one effect, at all sites, where
+        covariates act: ``group_effects`` are N(0, ``group_sd``), which is half-normal(2.5).
     loss
         The node class. By default `Pseudolikelihood`, or `LogisticRatio` for counts and for
         tables with very large margins.
@@ -67,9 +71,9 @@ def response(
     space
         For an `ExponentialFamily`.
     **inputs
-        Replacements for any input, ``intercept`` or ``slopes``: a fixed value, a variable, an
-        `lsl.Dist` as its prior, or a function of shape and name such as `spike_and_slab`.
-        ``coupling=None`` makes the sites of an `Ising` model independent.
+        Replacements for any input, ``intercept``, ``slopes`` or ``group_sd``: a fixed value, a
+        variable, an `lsl.Dist` as its prior, or a function of shape and name such as
+        `spike_and_slab`. ``coupling=None`` makes the sites of an `Ising` model independent.
 
     Examples
     --------
@@ -87,20 +91,22 @@ def response(
     family = family if space is None else family.on(space)
     y, labels = _read(family, data)
     codes = observe(y, family, labels).codes
-    _check_inputs(family, y.shape[1:], inputs, covariates, offset)
+    _check_inputs(family, y.shape[1:], inputs, covariates, offset, random_intercept)
     priors = family.priors(codes.reshape(y.shape))
     values: dict[str, Any] = {}
     parameters = Parameters("" if name == "y" else f"{name}_", dict(inputs))
-    if covariates is not None or offset is not None:
+    if any(part is not None for part in (covariates, offset, random_intercept)):
         regression = family.regression(y.shape[1:])
         if (key := regression.input) in inputs:
             raise ValueError(
-                f"With covariates or an offset, `{key}` is calculated. Replace its parts through "
-                "`intercept=` and `slopes=`."
+                f"With covariates, an offset or groups, `{key}` is calculated. Replace its parts "
+                "through `intercept=` and `slopes=`."
             )
         prior, align = priors.pop(key), partial(aligned, data=data, count=len(y))
         axes = family.input_labels(key, prior.shape, labels or Labels.numbered(codes.shape[1]))
-        values[key] = predictor(regression, prior, axes, covariates, offset, align, parameters)
+        values[key] = predictor(
+            regression, prior, axes, covariates, offset, random_intercept, align, parameters
+        )
     values |= {key: parameters.make(key, prior) for key, prior in priors.items()}
     values = {key: value for key, value in (values | parameters.given).items() if value is not None}
     if loss is None:
@@ -113,10 +119,16 @@ def response(
 
 
 def _check_inputs(
-    family: Family, site_shape: tuple[int, ...], inputs: dict, covariates: Any, offset: Any
+    family: Family,
+    site_shape: tuple[int, ...],
+    inputs: dict,
+    covariates: Any,
+    offset: Any,
+    groups: Any,
 ) -> None:
     known = [*family.accepts(site_shape)]
-    known += ["intercept"] if covariates is not None or offset is not None else []
+    known += ["intercept"] if any(part is not None for part in (covariates, offset, groups)) else []
+    known += ["group_sd"] if groups is not None else []
     known += ["slopes"] if covariates is not None else []
     if unknown := [name for name in inputs if name not in known]:
         raise TypeError(

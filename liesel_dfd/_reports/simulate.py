@@ -13,8 +13,9 @@ from .._jax.arrays import as_key
 from .._jax.memory import require_memory
 from .._model.graph import is_sampled, key_of, upstream
 from .._model.nodes import LossNode, loss_node_of
+from .._model.random_intercept import with_new_groups
 from .._model.regression import as_new_value
-from .draws import flat_draws, typed_like
+from .draws import flat_draws, posterior_of, typed_like
 
 
 def simulate(
@@ -44,8 +45,9 @@ def simulate(
     draws
         The number of data sets.
     newdata
-        New values of covariates or other fixed variables, by name. On `FixedTotal`, new rows
-        under the observed variable's name give new totals.
+        New values of covariates or other fixed variables, by name. Under
+        ``"random_intercept"`` go group labels: a new group gets a fresh effect in each data set.
+        On `FixedTotal`, new rows under the observed variable's name give new totals.
     rows
         The size of each data set, where no input runs over rows. By default, that of the data.
     sweeps
@@ -74,14 +76,19 @@ def simulate(
     node = loss_node_of(target)
     prior_key, key = jax.random.split(as_key(seed))
     fixed, template = _new_data(node, newdata or {})
-    varying = flat_draws(
-        node, _prior_draws(node, prior_key, draws) if samples is None else samples
-    )[0]
+    samples = _prior_draws(node, prior_key, draws) if samples is None else samples
+    varying = flat_draws(node, samples)[0]
     if clash := sorted(fixed.keys() & varying.keys()):
         raise ValueError(f"{clash} are both drawn and in `newdata`. Give each only once.")
     varying = {k: v[np.arange(draws) * len(v) // draws] for k, v in varying.items()}
+    assert node.model is not None
+    for number, name in enumerate(sorted(fixed)):
+        if "groups" in (groups := node.model.vars[name]).info:
+            fresh_key, known = jax.random.fold_in(prior_key, number), posterior_of(samples or {})
+            varying |= with_new_groups(groups, fixed[name], known, draws, fresh_key)
 
-    seen, inputs = node.observations, _inputs_at(node, fixed)
+    first = {name: values[0] for name, values in varying.items()}
+    seen, inputs = node.observations, _inputs_at(node, fixed | first)
     per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
     count = rows or next((len(inputs[name]) for name in sorted(per_row)), len(template))
     totals = template.sum(1)
