@@ -18,6 +18,8 @@ from ._families.ising import Ising
 from ._families.lattice import Lattice
 from ._families.ordinal import OrdinalMRF
 from ._families.potts import Potts
+from ._fit.fit import fit
+from ._fit.result import Fit, load
 from ._kernels.attach_nuts import attach_nuts
 from ._kernels.conjugate import attach_conjugate_gibbs
 from ._kernels.gibbs import attach_gibbs
@@ -29,6 +31,7 @@ from ._model.not_calibrated import NotCalibratedError
 from ._model.response import response
 from ._reports.checks import PredictiveCheck, predictive_check
 from ._reports.compare import cross_validate
+from ._reports.draws import ConvergenceWarning
 from ._reports.export import to_arviz
 from ._reports.plots.checks import plot_check
 from ._reports.plots.intervals import plot_intervals, plot_temperatures
@@ -46,6 +49,7 @@ __all__ = [
     "Calibration",
     "Categorical",
     "ConvergenceError",
+    "ConvergenceWarning",
     "CountMRF",
     "Counts",
     "Cyclic",
@@ -53,6 +57,7 @@ __all__ = [
     "Estimate",
     "ExponentialFamily",
     "Family",
+    "Fit",
     "FixedTotal",
     "IllPosedError",
     "Ising",
@@ -76,7 +81,9 @@ __all__ = [
     "cross_validate",
     "edges",
     "encode",
+    "fit",
     "horseshoe",
+    "load",
     "minimize",
     "plot_check",
     "plot_couplings",

@@ -17,6 +17,7 @@ from .._estimation.minima import ConvergenceError, box_of, exact_fit, moved_most
 from .._estimation.surface import MAX_HESSIAN_SIZE, MAX_HESSIAN_WORK, Sum, Surface, Weights
 from .._jax.arrays import unflatten
 from .._jax.memory import require_memory
+from .._jax.progress import progress
 from .._model.graph import evaluate
 from .._model.nodes import LossNode, loss_nodes
 from .bootstrap import bootstrap_temperature
@@ -127,6 +128,18 @@ def calibrate(
     nodes = loss_nodes(model)
     if not nodes:
         raise ValueError("The model has no DFD, LogisticRatio or Pseudolikelihood node.")
+    return calibrate_nodes(nodes, method, seed, resamples, check)
+
+
+@progress("Calibrating")
+def calibrate_nodes(
+    nodes: list[LossNode],
+    method: str = "sandwich",
+    seed: int = 0,
+    resamples: int = 100,
+    check: bool = True,
+) -> Calibration:
+    """`calibrate`, for some of a model's losses."""
     results = [_calibrate_node(node, method, seed, resamples, check) for node in nodes]
     summary = _summarise(method, nodes, results)
     for node, result in zip(nodes, results, strict=True):

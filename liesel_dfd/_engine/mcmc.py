@@ -1,7 +1,10 @@
 """`LieselMCMC`: Goose's interface on top of the engine that shares data between chains."""
 
+import logging
+import pickle
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,10 +16,16 @@ from jax.sharding import Mesh
 from .._jax.arrays import put
 from .._jax.memory import require_memory
 from .._jax.program import compiled, digest
+from .._jax.progress import progress
 from .._model.graph import fixed_sources, is_sampled, key_of
 from .._model.nodes import LossNode, loss_nodes
-from .engine import Engine, Job
+from .._model.signature import difference, signature_of
+from .engine import Engine
+from .files import replacing, writable
+from .job import Job
 from .placement import Devices, Shard, Threads, mesh_for
+
+logger = logging.getLogger(__name__)
 
 # Above this size, a float32 log-probability is too coarse to be summed as it is.
 _LARGE_LOG_PROB = 1e5
@@ -69,6 +78,41 @@ class LieselMCMC(gs.LieselMCMC):
             builder.set_jitter_fns(self.get_jitter_functions())
         return builder
 
+    def run_for_epochs(
+        self, *, save_path: str | Path | None = None, show_progress: bool = True, **options: Any
+    ) -> gs.SamplingResults:
+        """Sample, with the options of `gs.LieselMCMC.run_for_epochs`.
+
+        If `save_path` holds results, they are returned in place of new ones, unless they come
+        from other data, columns, priors or temperatures: that raises a `ValueError`.
+        """
+        if save_path is not None and Path(save_path).expanduser().exists():
+            return self._saved_results(Path(save_path).expanduser())
+        file = None if save_path is None else writable(save_path)
+        with progress("Sampling", show=show_progress and jax.process_index() == 0):
+            results = super().run_for_epochs(**options)
+        if file is not None:
+            with replacing(file) as stream:
+                pickle.dump(results, stream)
+        return results
+
+    def _saved_results(self, file: Path) -> gs.SamplingResults:
+        try:
+            results = gs.SamplingResults.pkl_load(file)
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise ValueError(
+                f"{file} is damaged or holds no sampling results. Choose another `save_path`."
+            ) from error
+        signature = getattr(results, "model_signature", None)
+        if signature is None:
+            logger.warning(f"Returning the results in {file}, which do not record their model.")
+        elif found := difference(self.model, signature, signature["tempered"]):
+            raise ValueError(
+                f"The results in {file} come from a model with {found}. Choose another "
+                "`save_path`, or delete the file."
+            )
+        return results
+
 
 class _Builder(gs.EngineBuilder):
     def __init__(self, seed: int, num_chains: int, model: lsl.Model, shard: Shard) -> None:
@@ -107,17 +151,25 @@ class _Builder(gs.EngineBuilder):
         for key, jitter in (self.jitter_fns.value or {}).items():
             seeds = rng.integers(2**32, size=(self._chains, 2), dtype=np.uint32)
             values = positions[key]
-            positions[key] = np.array(list(map(jitter, seeds, values)), values.dtype)
+            positions[key] = np.array(
+                [jitter(*jax.device_put(pair)) for pair in zip(seeds, values, strict=True)],
+                values.dtype,
+            )
         return positions | own
 
     def build(self) -> Engine:
-        rng = np.random.default_rng(list(digest(self.engine_seed)))
-        positions = self._starting_positions(rng)
+        seed = digest(self.engine_seed)
+        positions = self._starting_positions(np.random.default_rng(list(seed)))
         parts: list[Any] = [*self.kernels, *self.quantity_generators]
         for i, part in enumerate(parts):
             if not part.has_model():
                 part.set_model(self._interface)
             part.identifier = part.identifier or f"kernel_{i:02d}"
+        groups: dict[str, Any] = {"kernels": self.kernels, "generators": self.quantity_generators}
+        for role, group in groups.items():
+            names = [part.identifier for part in group]
+            if len(set(names)) < len(names):
+                raise RuntimeError(f"The identifier of each of the {role} must be unique: {names}.")
         recorded = [p for k in self.kernels for p in k.position_keys] + self.positions_included
         recorded = [k for k in recorded if k not in self.positions_excluded]
         self._require_room(recorded)
@@ -144,7 +196,8 @@ class _Builder(gs.EngineBuilder):
             [name for name in self._value_names() if {name, key_of(nodes[name])}.isdisjoint(first)],
         )
         runner = Threads if mesh is None else partial(Devices, mesh=mesh, rows=rows)
-        return Engine(job, positions, self.epochs, rng, runner, self.show_progress)
+        signature = signature_of(self._graph, first)
+        return Engine(job, seed, positions, self.epochs, runner, signature, self.show_progress)
 
     def _require_room(self, recorded: list[str]) -> None:
         values = self._interface.extract_position(recorded, self._shared).values()

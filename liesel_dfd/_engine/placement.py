@@ -23,7 +23,7 @@ type Chunk = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
 AXIS = "devices"
 CHUNK = 64
 # Calls are kept about this short, so that the progress bar moves and Ctrl-C works.
-_SECONDS_PER_CALL = 0.2
+_SECONDS_PER_CALL = 0.3
 
 
 def mesh_for(shard: Shard, chains: int) -> Mesh | None:
@@ -44,7 +44,7 @@ def mesh_for(shard: Shard, chains: int) -> Mesh | None:
 def _in_chunks(
     call: Callable, state: Any, keys: np.ndarray, epoch: Any, done: Callable[[int], bool], size: int
 ) -> tuple[Any, Any]:
-    """Run one epoch. `keys` has its draws along the third axis from the end."""
+    """Run the draws of `keys`, which lie along its third axis from the end."""
     axis, records, position = keys.ndim - 3, [], 0
     while position < keys.shape[axis]:
         count, began = min(size, keys.shape[axis] - position), time.perf_counter()
@@ -55,8 +55,9 @@ def _in_chunks(
         position += count
         if done(count):
             break
-        if time.perf_counter() - began < _SECONDS_PER_CALL:
-            size = min(8 * size, CHUNK)
+        if jax.process_count() == 1:
+            fitting = int(count * _SECONDS_PER_CALL / (time.perf_counter() - began))
+            size = max(1, min(fitting, 8 * size, CHUNK))
     return state, jax.tree.map(lambda *parts: np.concatenate(parts, axis), *records)
 
 
@@ -84,11 +85,12 @@ class Threads:
 
         # A `with jax.enable_x64()` block holds for its own thread only.
         x64 = jax.config.jax_enable_x64
-        with ThreadPoolExecutor(os.process_cpu_count()) as pool:
-            try:
-                chains = list(pool.map(one_chain, range(len(keys))))
-            finally:
-                stopped.set()
+        pool = ThreadPoolExecutor(os.process_cpu_count())
+        try:
+            chains = list(pool.map(one_chain, range(len(keys))))
+        finally:
+            stopped.set()
+            pool.shutdown(wait=False, cancel_futures=True)
         return jax.tree.map(lambda *leaves: np.stack(leaves), *chains)
 
 

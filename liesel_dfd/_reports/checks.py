@@ -12,6 +12,7 @@ import pandas as pd
 from .._model.labels import site_labels
 from .._model.nodes import loss_node_of
 from .check_statistics import Statistic, kept_sites, own_statistic, standard_statistics
+from .draws import takes_fit
 from .posterior import Posterior, tails
 from .simulate import simulate
 
@@ -71,9 +72,10 @@ class PredictiveCheck:
         )
 
 
+@takes_fit
 def predictive_check(
     target: lsl.Var | lsl.Model,
-    results: Any,
+    results: Any = None,
     *,
     seed: Any,
     statistics: Mapping[str, Callable[[np.ndarray], Any]] | None = None,

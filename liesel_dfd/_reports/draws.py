@@ -1,23 +1,89 @@
 """Posterior draws, as the functions that read them accept them."""
 
-from collections.abc import Mapping
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any
 
 import liesel.goose as gs
+import liesel.model as lsl
 import numpy as np
 
+from .._jax.progress import progress
 from .._model.graph import key_of, upstream
 from .._model.nodes import LossNode
+from .._model.signature import difference
 
 
-def posterior_of(samples: Any) -> dict[str, np.ndarray]:
-    """Arrays by variable name, from sampling results or a mapping."""
+class ConvergenceWarning(UserWarning):
+    """The draws of a `Fit` do not suffice, so what is made from them may be wrong."""
+
+
+class Analysis(ABC):
+    """What reports need of a `Fit`."""
+
+    @property
+    @abstractmethod
+    def model(self) -> lsl.Model: ...
+
+    @property
+    @abstractmethod
+    def results(self) -> gs.SamplingResults: ...
+
+    @property
+    @abstractmethod
+    def converged(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def verdict(self) -> str: ...
+
+
+def _results_of(fit: Analysis) -> gs.SamplingResults:
+    if not fit.converged:
+        warnings.warn(fit.verdict, ConvergenceWarning, stacklevel=3)
+    return fit.results
+
+
+def takes_fit[Report](function: Callable[..., Report]) -> Callable[..., Report]:
+    """Let a function of a model and its results take a `Fit` for both, or for the results."""
+
+    @wraps(function)
+    def report(target: Any, *args: Any, **options: Any) -> Report:
+        with progress("Reading the draws"):
+            if isinstance(target, Analysis):
+                if args or {"results", "samples"} & options.keys():
+                    raise TypeError(
+                        f"A Fit has its own results, so {function.__name__} takes only named "
+                        "options with it. For other draws, pass fit.model."
+                    )
+                target, args = target.model, (_results_of(target),)
+            elif args and isinstance(fit := args[0], Analysis):
+                if isinstance(target, lsl.Var) and target.model is None:
+                    target = fit.model.vars.get(target.name, target)
+                args = (_results_of(fit), *args[1:])
+            return function(target, *args, **options)
+
+    return report
+
+
+def posterior_of(samples: Any, model: lsl.Model) -> dict[str, np.ndarray]:
+    """Arrays by variable name, from the model's own sampling results or from any mapping."""
+    if isinstance(samples, Analysis):
+        samples = _results_of(samples)
     if isinstance(samples, gs.SamplingResults):
+        signature = getattr(samples, "model_signature", None)
+        if found := signature and difference(model, signature):
+            raise ValueError(
+                f"The results come from a model with {found}. Pass the model that was sampled. To "
+                "use the draws with this one on purpose, pass results.get_posterior_samples()."
+            )
         samples = samples.get_posterior_samples()
     if not isinstance(samples, Mapping):
         raise TypeError(
-            "Expected the results of LieselMCMC, or a dict of draws by variable name, but got "
-            f"{type(samples).__name__}."
+            "Expected a Fit, or a model with the results of LieselMCMC or a dict of draws by "
+            f"variable name, but got {type(samples).__name__}."
         )
     return {name: np.asarray(value) for name, value in samples.items()}
 
@@ -26,14 +92,14 @@ def flat_draws(node: LossNode, samples: Any) -> tuple[dict[str, np.ndarray], tup
     """The draws that a node's inputs depend on, along one first axis; and their leading shape."""
     if samples is None:
         return {}, ()
-    posterior = posterior_of(samples)
+    assert node.model is not None
+    posterior = posterior_of(samples, node.model)
     above = upstream(node.energy_inputs.values(), posterior)
     current = {key_of(n): np.asarray(n.value) for n in above if key_of(n) in posterior}
     if not current:
         raise ValueError(
             f"None of the samples {sorted(posterior)} feeds {node.title}. Are they from this model?"
         )
-    assert node.model is not None
     unknown = sorted(posterior.keys() - node.model.vars.keys() - node.model.nodes.keys())
     absent = {key_of(n) for n in above if n.var and n.var.strong and n.var.parameter} - {*current}
     if unknown and absent:

@@ -13,6 +13,7 @@ from .._model.graph import key_of
 from .._model.labels import site_labels
 from .._model.nodes import LossNode, loss_node_of
 from .check_statistics import kept_sites
+from .draws import takes_fit
 from .posterior import Posterior
 from .simulate import simulate
 
@@ -29,9 +30,10 @@ _SAMPLE_STATS = {
 }
 
 
+@takes_fit
 def to_arviz(
     target: lsl.Var | lsl.Model,
-    results: Any,
+    results: Any = None,
     *,
     variables: str | Iterable[str] | None = None,
     draws: int = 200,

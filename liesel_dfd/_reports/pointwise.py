@@ -9,9 +9,10 @@ import numpy as np
 
 from .._jax.program import compiled
 from .._model.nodes import loss_node_of
-from .draws import flat_draws
+from .draws import flat_draws, takes_fit
 
 
+@takes_fit
 def pointwise_loss(
     target: lsl.Var | lsl.Model, samples: Mapping[str, Any] | Any = None
 ) -> np.ndarray:

@@ -8,10 +8,13 @@ import liesel.model as lsl
 import numpy as np
 
 from .._jax.memory import require_memory
+from .._jax.program import compiled
 from .._model.graph import evaluate, is_sampled, key_of, upstream
 from .._model.labels import variable_labels
 from .._model.nodes import LossNode, loss_node_of, loss_nodes
 from .draws import posterior_of
+
+_VALUES_PER_BATCH = 2**20
 
 
 class Posterior:
@@ -21,7 +24,7 @@ class Posterior:
         model: Any = loss_node_of(target).model if isinstance(target, lsl.Var) else target
         self.nodes = loss_nodes(model)
         self.model: lsl.Model = model
-        given = posterior_of(results)
+        given = posterior_of(results, model)
         self.draws = {name: given[name] for name in given if name in self.model.vars}
         if not self.draws:
             raise ValueError(
@@ -70,7 +73,15 @@ class Posterior:
             f"Calculating {name!r} at every draw",
             "Pass fewer draws.",
         )
-        values = np.asarray(jax.jit(jax.vmap(lambda one: evaluate({name: node}, one)[name]))(flat))
+        # Batches of one size, so that longer chains need no new compilation.
+        count = int(np.prod(self.leading))
+        size = int(np.clip(_VALUES_PER_BATCH // max(np.size(node.value), 1), 1, 256))
+        batches = [
+            {k: v.take(range(start, start + size), 0, mode="clip") for k, v in flat.items()}
+            for start in range(0, count, size)
+        ]
+        at = jax.vmap(lambda one: evaluate({name: node}, one)[name])
+        values = np.concatenate(list(map(compiled(at, batches[0], quick=True), batches)))[:count]
         return values.reshape(*self.leading, *values.shape[1:])
 
     def variables(self, names: str | Iterable[str] | None) -> dict[str, np.ndarray]:

@@ -15,9 +15,10 @@ from .._model.graph import is_sampled, key_of, upstream
 from .._model.nodes import LossNode, loss_node_of
 from .._model.random_intercept import with_new_groups
 from .._model.regression import as_new_value
-from .draws import flat_draws, posterior_of, typed_like
+from .draws import flat_draws, posterior_of, takes_fit, typed_like
 
 
+@takes_fit
 def simulate(
     target: lsl.Var | lsl.Model,
     samples: Any = None,

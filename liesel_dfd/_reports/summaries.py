@@ -12,6 +12,7 @@ import pandas as pd
 from .._model.graph import evaluate, upstream
 from .._model.labels import entry_labels, site_labels
 from .._model.nodes import loss_node_of
+from .draws import takes_fit
 from .posterior import Posterior
 from .posterior_statistics import Columns, by_entry, convergence, excludes_zero, inclusion, location
 
@@ -37,9 +38,10 @@ def _warn_if_unsettled(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+@takes_fit
 def summary(
     target: lsl.Var | lsl.Model,
-    results: Any,
+    results: Any = None,
     *,
     variables: str | Iterable[str] | None = None,
     level: float = 0.95,
@@ -103,7 +105,8 @@ class Graph(NamedTuple):
     input_name: str
 
 
-def edges(target: lsl.Var | lsl.Model, results: Any, *, level: float = 0.95) -> pd.DataFrame:
+@takes_fit
+def edges(target: lsl.Var | lsl.Model, results: Any = None, *, level: float = 0.95) -> pd.DataFrame:
     """The posterior of each coupling of `Ising`, `OrdinalMRF`, `Potts` or `CountMRF`.
 
     The arguments are those of `summary`. A model must have one loss node.

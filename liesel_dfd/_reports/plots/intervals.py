@@ -8,6 +8,7 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
+from ..draws import takes_fit
 from ..posterior import Posterior
 from ..posterior_statistics import excludes_zero
 from ..summaries import entry_table
@@ -33,9 +34,10 @@ def _note_omitted(ax: Axes, shown: int, total: int) -> None:
         ax.set_title(f"The {shown} of {total:,} furthest from 0, in sds")
 
 
+@takes_fit
 def plot_intervals(
     target: lsl.Var | lsl.Model,
-    results: Any,
+    results: Any = None,
     *,
     variables: str | Iterable[str] | None = None,
     level: float = 0.95,

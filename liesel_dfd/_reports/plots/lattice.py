@@ -9,6 +9,7 @@ import numpy as np
 from ..._jax.arrays import as_key
 from ..._model.nodes import loss_node_of
 from ..check_statistics import kept_sites
+from ..draws import takes_fit
 from ..posterior import Posterior
 from ..simulate import simulate
 from . import style
@@ -17,6 +18,7 @@ from .style import GREY, Axes
 _MOST_KEYS = 12
 
 
+@takes_fit
 def plot_lattice(
     target: lsl.Var | lsl.Model,
     results: Any = None,

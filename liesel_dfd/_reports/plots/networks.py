@@ -6,6 +6,7 @@ from typing import Any
 import liesel.model as lsl
 import numpy as np
 
+from ..draws import takes_fit
 from ..summaries import Graph, graph_of
 from . import style
 from .style import AS_TYPED, BLUE, GREY, ORANGE, Axes
@@ -20,9 +21,10 @@ def _rule(graph: Graph, level: float) -> str:
     return f"{style.percent(level)} interval excludes 0"
 
 
+@takes_fit
 def plot_network(
     target: lsl.Var | lsl.Model,
-    results: Any,
+    results: Any = None,
     *,
     level: float = 0.95,
     positions: Mapping[str, Any] | None = None,
@@ -157,8 +159,9 @@ def _name_site(
     )
 
 
+@takes_fit
 def plot_couplings(
-    target: lsl.Var | lsl.Model, results: Any, *, level: float = 0.95, ax: Axes | None = None
+    target: lsl.Var | lsl.Model, results: Any = None, *, level: float = 0.95, ax: Axes | None = None
 ) -> Axes:
     """A heat map of the couplings' posterior means, with the sign of each selected edge.
 

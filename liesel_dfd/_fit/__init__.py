@@ -1,0 +1,1 @@
+"""`fit`: from a model to a finished, saved analysis."""

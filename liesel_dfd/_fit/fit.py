@@ -1,0 +1,142 @@
+"""`fit`: calibrate, attach kernels, and sample until the draws suffice."""
+
+import copy
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import liesel.model as lsl
+
+from .._calibration.calibrate import calibrate_nodes
+from .._engine.files import writable
+from .._engine.placement import Shard
+from .._jax.progress import progress
+from .._kernels.attach_nuts import attach_nuts
+from .._model.graph import key_of, upstream
+from .._model.nodes import LossNode, loss_nodes
+from .._model.not_calibrated import NotCalibratedError
+from .._model.signature import difference
+from . import storage
+from .result import MAX_DRAWS, Fit, check_options
+from .run import Run
+
+
+def fit(
+    target: lsl.Model | lsl.Var | Iterable[lsl.Var],
+    *,
+    seed: int,
+    ess: float = 400,
+    num_chains: int = 4,
+    max_draws: int = MAX_DRAWS,
+    adaptation: int | None = None,
+    save_path: str | os.PathLike[str] | None = None,
+    shard: Shard = "chains",
+    show_progress: bool = True,
+) -> Fit:
+    """Sample the posterior of any Liesel model until the draws suffice.
+
+    On a copy of the model, it runs `calibrate` on each loss that has no temperature,
+    `attach_nuts` on the parameters that have no kernel, and then `LieselMCMC`, until every
+    quantity of `summary` has an R-hat of at most 1.01 and the effective sample size asked for.
+    It stops early, with a `ConvergenceWarning`, if more draws cannot help. Ctrl-C stops it too,
+    and it then returns the draws so far.
+
+    Parameters
+    ----------
+    target
+        A model, or its observed variables.
+    seed
+        A whole number. The same seed gives the same fit.
+    ess
+        The least bulk effective sample size. A nearly constant indicator need only be as precise
+        as one with a probability of 0.1.
+    num_chains
+        At least 2.
+    max_draws
+        The most posterior draws in each chain.
+    adaptation
+        The length of the warm-up. By default it is 150, or 1,000 if that proves too short.
+    save_path
+        A file for checkpoints and the finished fit. If it exists, the run resumes from it, with
+        this call's `ess` and `max_draws`. The file of another model or seed is refused.
+    shard
+        As in `LieselMCMC`.
+    show_progress
+        Whether to show progress after two seconds.
+
+    Examples
+    --------
+    >>> flips = np.repeat([[0], [1]], [600, 200], axis=0)
+    >>> fit = dfd.fit(dfd.response(dfd.Ising(), flips), seed=1)
+    >>> fit.converged, dfd.summary(fit)["mean"].round(1).item()
+    (True, -1.1)
+    """
+    if seed is None or ess is None:
+        raise ValueError(f"`seed` and `ess` must be numbers, but got {seed!r} and {ess!r}.")
+    check_options(ess, seed=seed, num_chains=num_chains, max_draws=max_draws, adaptation=adaptation)
+    file = None if save_path is None else writable(save_path)
+    with progress("Fitting", show=show_progress and jax.process_index() == 0):
+        model = _own_model(target)
+        if file is not None and file.exists() and file.stat().st_size:
+            run = _resumed(file, model, seed, num_chains)
+            run.ess, run.shard = ess, shard
+        else:
+            lacking = [node for node in loss_nodes(model) if not _is_ready(node)]
+            calibration = calibrate_nodes(lacking, seed=seed) if lacking else None
+            attach_nuts(model)
+            x64 = jax.config.jax_enable_x64
+            run = Run(model, calibration, int(seed), num_chains, shard, adaptation, ess, x64)
+        run.file = file
+        return Fit(run)._complete(lambda: run.until_enough(max_draws), "reached its limit")
+
+
+def _own_model(target: Any) -> lsl.Model:
+    """A model that nothing else refers to."""
+    if isinstance(target, lsl.Model):
+        return _copied(target, target.nodes.values())
+    variables = list(target) if isinstance(target, list | tuple | set) else [target]
+    if not variables or not all(isinstance(var, lsl.Var) for var in variables):
+        raise TypeError(
+            "Expected a model or its observed variables, such as dfd.response(family, data), but "
+            f"got {type(target).__name__}."
+        )
+    models = {var.model for var in variables}
+    if len(models) > 1:
+        raise ValueError(f"{variables} belong to different models. Put them all in one.")
+    if (model := models.pop()) is not None:
+        return _own_model(model)
+    nodes = upstream(node for var in variables for node in var.nodes)
+    return lsl.Model(_copied(variables, nodes), to_float32=not jax.config.jax_enable_x64)
+
+
+def _copied[T](graph: T, nodes: Iterable[lsl.Node]) -> T:
+    """A deep copy that shares the nodes' JAX arrays, which cannot change."""
+    values = jax.tree.leaves([node.state for node in nodes])
+    return copy.deepcopy(graph, {id(v): v for v in values if isinstance(v, jax.Array)})
+
+
+def _is_ready(node: LossNode) -> bool:
+    try:
+        node.require_ready()
+    except NotCalibratedError:
+        return False
+    return True
+
+
+def _resumed(file: Path, model: lsl.Model, seed: int, num_chains: int) -> Run:
+    run, nodes = Run.restored(storage.read(file)), loss_nodes(model)
+    ready = [key_of(node) for node in nodes if _is_ready(node)]
+    found = difference(model, run.signature, ready)
+    calibrated = run.calibration.temperatures if run.calibration else {}
+    if found is None and any(key_of(node) not in (*ready, *calibrated) for node in nodes):
+        found = "another temperature or calibration"
+    if found is None and (run.seed, run.num_chains) != (seed, num_chains):
+        found = f"seed={run.seed} and num_chains={run.num_chains}"
+    if found:
+        raise ValueError(
+            f"{file} holds a fit with {found}. Choose another `save_path`, delete the file, or "
+            "open it with dfd.load."
+        )
+    return run

@@ -1,0 +1,93 @@
+"""One line on stderr that says what a long call is doing."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from threading import Event, Thread
+
+from tqdm import tqdm
+
+QUIET_SECONDS = 2.0
+_REFRESH_SECONDS = 0.5
+
+
+@dataclass
+class Step:
+    """A piece of work. With a `total`, it is shown as a bar that is `done` units full."""
+
+    name: str
+    total: int | None
+    unit: str
+    done: int = 0
+    inherited: int = 0
+    began: float = field(default_factory=time.perf_counter)
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+
+    def resume(self, done: int) -> None:
+        """Count work that was done before the clock started."""
+        self.done = self.inherited = done
+
+
+_OPEN: ContextVar[list[Step] | None] = ContextVar("open_steps", default=None)
+
+
+@contextmanager
+def progress(
+    name: str, total: int | None = None, unit: str = "it", show: bool = True
+) -> Iterator[Step]:
+    """Mark a block or, as a decorator, a function as a step.
+
+    Steps inside it share its line, which appears after two seconds if the outermost is shown.
+    """
+    step, outer = Step(name, total, unit), _OPEN.get()
+    if outer is not None:
+        outer.append(step)
+        try:
+            yield step
+        finally:
+            outer.pop()
+        return
+    steps, ended = [step], Event()
+    # A thread of its own keeps the clock running while XLA compiles.
+    painter = Thread(target=_paint, args=(steps, ended), daemon=True)
+    if show:
+        painter.start()
+    token = _OPEN.set(steps)
+    try:
+        yield step
+    finally:
+        _OPEN.reset(token)
+        ended.set()
+        if show:
+            painter.join()
+
+
+def _paint(steps: list[Step], ended: Event) -> None:
+    if ended.wait(QUIET_SECONDS):
+        return
+    with tqdm(desc=_line(steps), bar_format="{desc}", leave=False) as bar:
+        while not ended.wait(_REFRESH_SECONDS):
+            bar.set_description_str(_line(steps))
+
+
+def _line(steps: list[Step]) -> str:
+    steps = steps.copy()
+    title = ", ".join(dict.fromkeys(step.name.lower() for step in steps)).capitalize()
+    counted = next((step for step in reversed(steps) if step.total), None)
+    if counted is None:
+        return f"{title} [{tqdm.format_interval(time.perf_counter() - steps[0].began)}]"
+    layout = "{desc}: {n:,}/{total:,} {unit} |{bar:12}| [{elapsed}<{remaining}]"
+    seconds = time.perf_counter() - counted.began
+    return tqdm.format_meter(
+        counted.done,
+        counted.total,
+        seconds,
+        prefix=title,
+        unit=counted.unit,
+        bar_format=layout,
+        initial=counted.inherited,
+    )
