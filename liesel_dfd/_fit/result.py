@@ -3,7 +3,6 @@
 import html
 import os
 import pickle
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from .._calibration.calibrate import Calibration
 from .._engine.files import writable
 from .._jax.progress import progress
 from .._model.signature import difference
-from .._reports.draws import Analysis, ConvergenceWarning
+from .._reports.draws import Analysis, warn_of
 from .._reports.posterior import Posterior
 from .._reports.summaries import entry_table
 from . import storage
@@ -55,6 +54,7 @@ class Fit(Analysis):
             results = run.chains.results(run.kernels)
             vars(results)["model_signature"] = run.signature
             self._results = run.chains, results
+        vars(self._results[1])["not_converged"] = "" if self.converged else self.verdict
         return self._results[1]
 
     @property
@@ -156,10 +156,9 @@ class Fit(Analysis):
                 run.checkpoint()
         # Judging thousands of entries would keep an interrupted user waiting.
         if self._stopped == "interrupted":
-            message = f"Interrupted after {run.draws:,} draws a chain. Continue with .extend()."
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            warn_of(f"Interrupted after {run.draws:,} draws a chain. Continue with .extend().")
         elif not self.converged:
-            warnings.warn(self.verdict, ConvergenceWarning, stacklevel=3)
+            warn_of(self.verdict)
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -194,11 +193,12 @@ class Fit(Analysis):
         return f"{self.verdict}\n{table.to_string(**_FORMAT)}\n{remark}".rstrip()
 
     def _repr_html_(self) -> str:
-        verdict = "".join(f"<p>{html.escape(line)}</p>" for line in self.verdict.splitlines())
-        if self._run.verdict() is None:
-            return verdict
-        table, remark = self._table()
-        return f"{verdict}{table.to_html(**_FORMAT)}<p>{remark}</p>"
+        body = "".join(f"<p>{html.escape(line)}</p>" for line in self.verdict.splitlines())
+        if self._run.verdict() is not None:
+            table, remark = self._table()
+            body += f"{table.to_html(**_FORMAT)}<p>{remark}</p>"
+        # The classes keep notebooks from reading dollar signs in names as formulas.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 _FORMAT: dict[str, Any] = {

@@ -76,8 +76,8 @@ def _paint(steps: list[Step], ended: Event) -> None:
 
 def _line(steps: list[Step]) -> str:
     steps = steps.copy()
-    title = ", ".join(dict.fromkeys(step.name.lower() for step in steps)).capitalize()
     counted = next((step for step in reversed(steps) if step.total), None)
+    title = (counted or steps[-1]).name
     if counted is None:
         return f"{title} [{tqdm.format_interval(time.perf_counter() - steps[0].began)}]"
     layout = "{desc}: {n:,}/{total:,} {unit} |{bar:12}| [{elapsed}<{remaining}]"

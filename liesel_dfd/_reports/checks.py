@@ -12,7 +12,7 @@ import pandas as pd
 from .._model.labels import site_labels
 from .._model.nodes import loss_node_of
 from .check_statistics import Statistic, kept_sites, own_statistic, standard_statistics
-from .draws import takes_fit
+from .draws import doubt_about, takes_fit
 from .posterior import Posterior, tails
 from .simulate import simulate
 
@@ -41,6 +41,8 @@ class PredictiveCheck:
         The names of the statistics that are frequencies.
     level
         The probability of the intervals. A statistic fails at a p-value of ``1 - level``.
+    doubt
+        The verdict of a `Fit` that has not converged.
     """
 
     verdicts: pd.DataFrame
@@ -49,6 +51,7 @@ class PredictiveCheck:
     replicated: dict[str, np.ndarray]
     histograms: tuple[str, ...]
     level: float
+    doubt: str = ""
 
     @property
     def passed(self) -> bool:
@@ -153,6 +156,7 @@ def predictive_check(
         {name: statistic.values[1:] for name, statistic in found.items()},
         tuple(name for name, statistic in found.items() if statistic.histogram),
         level,
+        doubt_about(results),
     )
 
 

@@ -4,6 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import liesel.goose as gs
@@ -31,19 +32,16 @@ class Analysis(ABC):
     @abstractmethod
     def results(self) -> gs.SamplingResults: ...
 
-    @property
-    @abstractmethod
-    def converged(self) -> bool: ...
 
-    @property
-    @abstractmethod
-    def verdict(self) -> str: ...
+def doubt_about(results: Any) -> str:
+    """The verdict of the `Fit` that results come from, if it has not converged."""
+    return getattr(results, "not_converged", "")
 
 
-def _results_of(fit: Analysis) -> gs.SamplingResults:
-    if not fit.converged:
-        warnings.warn(fit.verdict, ConvergenceWarning, stacklevel=3)
-    return fit.results
+def warn_of(doubt: str) -> None:
+    if doubt:
+        package = str(Path(__file__).parents[1] / "_")
+        warnings.warn(doubt, ConvergenceWarning, skip_file_prefixes=(package,))
 
 
 def takes_fit[Report](function: Callable[..., Report]) -> Callable[..., Report]:
@@ -58,11 +56,11 @@ def takes_fit[Report](function: Callable[..., Report]) -> Callable[..., Report]:
                         f"A Fit has its own results, so {function.__name__} takes only named "
                         "options with it. For other draws, pass fit.model."
                     )
-                target, args = target.model, (_results_of(target),)
+                target, args = target.model, (target.results,)
             elif args and isinstance(fit := args[0], Analysis):
                 if isinstance(target, lsl.Var) and target.model is None:
                     target = fit.model.vars.get(target.name, target)
-                args = (_results_of(fit), *args[1:])
+                args = (fit.results, *args[1:])
             return function(target, *args, **options)
 
     return report
@@ -71,7 +69,7 @@ def takes_fit[Report](function: Callable[..., Report]) -> Callable[..., Report]:
 def posterior_of(samples: Any, model: lsl.Model) -> dict[str, np.ndarray]:
     """Arrays by variable name, from the model's own sampling results or from any mapping."""
     if isinstance(samples, Analysis):
-        samples = _results_of(samples)
+        samples = samples.results
     if isinstance(samples, gs.SamplingResults):
         signature = getattr(samples, "model_signature", None)
         if found := signature and difference(model, signature):
@@ -79,6 +77,7 @@ def posterior_of(samples: Any, model: lsl.Model) -> dict[str, np.ndarray]:
                 f"The results come from a model with {found}. Pass the model that was sampled. To "
                 "use the draws with this one on purpose, pass results.get_posterior_samples()."
             )
+        warn_of(doubt_about(samples))
         samples = samples.get_posterior_samples()
     if not isinstance(samples, Mapping):
         raise TypeError(

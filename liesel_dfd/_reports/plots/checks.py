@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ..checks import PredictiveCheck
+from ..draws import warn_of
 from . import style
 from .style import AS_TYPED, BLUE, GREY, ORANGE, Axes
 
@@ -41,6 +42,7 @@ def plot_check(
         raise TypeError(
             f"Expected the result of dfd.predictive_check, but got {type(check).__name__}."
         )
+    warn_of(check.doubt)
     name = str(check.verdicts["p_value"].idxmin()) if statistic is None else statistic
     if name not in check.observed:
         raise ValueError(f"The check has the statistics {list(check.observed)}, but got {name!r}.")
