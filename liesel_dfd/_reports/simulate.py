@@ -85,7 +85,8 @@ def simulate(
     assert node.model is not None
     for number, name in enumerate(sorted(fixed)):
         if "groups" in (groups := node.model.vars[name]).info:
-            fresh_key, known = jax.random.fold_in(prior_key, number), posterior_of(samples or {})
+            fresh_key = jax.random.fold_in(prior_key, number)
+            known = posterior_of(samples or {}, node.model)
             varying |= with_new_groups(groups, fixed[name], known, draws, fresh_key)
 
     first = {name: values[0] for name, values in varying.items()}
