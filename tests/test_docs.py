@@ -1,9 +1,11 @@
-"""The examples in the README and the manual run, and the manual covers the public names."""
+"""Today's examples run, as do the first release's, and the manual covers the public names."""
 
 import doctest
+import json
 import re
 from pathlib import Path
 
+import first_release
 import matplotlib.pyplot as plt
 import pytest
 
@@ -33,16 +35,72 @@ PAGES = [README, *sorted(INDEX.parent.glob("*.md"))]
 WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python") or blocks(page, "pycon")]
 
 
+def pages_to_run(page, root):
+    """The index lists the imports that the other pages of the manual assume."""
+    index = root / "docs" / "index.md"
+    return [page] if page in (root / "README.md", index) else [index, page]
+
+
+def run_page(page, root):
+    namespace = {"__name__": "__main__"}
+    for part in pages_to_run(page, root):
+        execute(part, namespace)
+    plt.close("all")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    run_page(page, ROOT)
+
+
+OLD_PAGES = (
+    "architecture calibration data families from-r index kernels losses method results selection"
+)
+OLD_NOTEBOOKS = "01_coins 02_gibbs 03_calibration 04_network 05_counts 06_lattice 07_own_model"
+OLD_PROGRAMS = [
+    "README.md",
+    "tutorials/quickstart.py",
+    *(f"docs/{name}.md" for name in OLD_PAGES.split()),
+    *(f"tutorials/{name}.ipynb" for name in OLD_NOTEBOOKS.split()),
+]
+
+
+def code_of(name, root):
+    """The pieces of code in a page, notebook or script."""
+    path = root / name
+    if path.suffix == ".md":
+        pages, languages = pages_to_run(path, root), ("python", "pycon")
+        return [code.strip() for page in pages for kind in languages for code in blocks(page, kind)]
+    text = path.read_text(encoding="utf-8")
+    if path.suffix == ".py":
+        return [text]
+    cells = json.loads(text)["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+
+
+@pytest.fixture(scope="module")
+def old_root(tmp_path_factory):
+    return first_release.unpack(tmp_path_factory.mktemp("first_release"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("name", OLD_PROGRAMS)
+def test_the_first_release_s_examples_run_unchanged(name, old_root, tmp_path, monkeypatch):
+    code = code_of(name, old_root)
+    assert code
+    if (ROOT / name).exists() and code_of(name, ROOT) == code:
+        pytest.skip("today's version is the same, and is run elsewhere")
+    monkeypatch.chdir(tmp_path)
+    if name.endswith(".md"):
+        run_page(old_root / name, old_root)
+        return
     namespace = {"__name__": "__main__"}
-    if page not in (README, INDEX):
-        # The index lists the imports that the other pages assume.
-        execute(INDEX, namespace)
-    execute(page, namespace)
-    plt.close("all")
+    for number, piece in enumerate(code, 1):
+        exec(compile(piece, f"{name}, part {number}", "exec"), namespace)
+        plt.close("all")
 
 
 def test_the_api_page_lists_every_public_name():
