@@ -7,12 +7,25 @@ its modules, so stand-ins for the modules of format 1 are in place when a pickle
 import sys
 from importlib import import_module
 from types import ModuleType
+from typing import Any
+
+from ._families.cmp import CMP
+
+
+class _CMPOnRate(CMP):
+    """In format 1, covariates acted on the log rate."""
+
+    link = "rate"
+
+    def __new__(cls) -> Any:
+        return CMP("rate") if cls is _CMPOnRate else super().__new__(cls)
+
 
 # By module of format 1: the modules that hold its names today. "old=new" marks a new name.
 _FORMAT_1 = {
     "_correction": {"_core.correction": "Correction Stretch"},
     "_encode": {"_data.encode": "Encoded"},
-    "_families.counts": {"_families.cmp": "CMP", "_families.count_mrf": "CountMRF"},
+    "_families.counts": {"_migrations": "CMP=_CMPOnRate", "_families.count_mrf": "CountMRF"},
     "_families.pairwise": {
         "_families.network": "Network",
         "_families.ising": "Ising",

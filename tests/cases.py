@@ -42,8 +42,7 @@ class Case:
         return kind(self.energy, space=self.space, **options, **inputs)
 
     def losses(self):
-        unbounded = isinstance(self.space, dfd.Counts)
-        return [dfd.DFD, dfd.LogisticRatio] + ([] if unbounded else [dfd.Pseudolikelihood])
+        return [dfd.DFD, dfd.LogisticRatio, dfd.Pseudolikelihood]
 
 
 def pair_sum(y, weights, term=np.multiply, pairs=None):
@@ -256,8 +255,6 @@ def neighbours(case, y):
         else:
             down, up = ([v] if v in values else [] for v in (own - 1, own + 1))
         others = [v for v in case.values[g] if v != own]
-        if isinstance(space, dfd.Counts):
-            others = []
         yield tuple([changed(**{f"s{g}": v}) for v in group] for group in (down, up, others))
 
 

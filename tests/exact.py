@@ -73,6 +73,20 @@ def cmp_on_log_rate(y, covariates, largest=150):
     return found
 
 
+def cmp_with_mean(mean, dispersion):
+    """All counts that hold any mass, their log-probabilities, and the log rate."""
+    reach = 45 * min(np.sqrt((mean + 1) / max(dispersion, 1e-12)), mean + 1) + 50
+    counts = np.arange(max(0, int(mean - reach)), int(mean + reach))
+    base, geometric = -dispersion * special.gammaln(counts + 1), np.log(mean / (1 + mean))
+    log_rate = optimize.brentq(
+        lambda log_rate: special.softmax(counts * log_rate + base) @ counts - mean,
+        geometric - 1 / (mean + 1),
+        geometric + dispersion * np.log(mean + 2) + 1,
+        xtol=1e-14,
+    )
+    return counts, special.log_softmax(counts * log_rate + base), log_rate
+
+
 def common_log_odds(cases, sizes):
     """The log odds ratio that 2 x 2 tables share, given their margins. Both are (tables, 2)."""
     cases, sizes = np.asarray(cases), np.asarray(sizes)

@@ -40,7 +40,7 @@ def model_of(y, node):
 
 def cmp_regression(y, covariates, **options):
     """A CMP model whose covariates act on the log rate."""
-    return lsl.Model([dfd.response(dfd.CMP(), y, covariates=covariates, **options)])
+    return lsl.Model([dfd.response(dfd.CMP("rate"), y, covariates=covariates, **options)])
 
 
 def coin_flips(seed=42):

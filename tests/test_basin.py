@@ -74,7 +74,7 @@ def test_real_networks_are_refused(load, fault):
 def test_takeover_bids_are_refused():
     model = cmp_regression(*public_data.takeover_bids(), loss=dfd.DFD, temperature=0.1)
     for call in CALLS:
-        with pytest.raises(dfd.IllPosedError, match=r"Responsible: row \d+.*LogisticRatio"):
+        with pytest.raises(dfd.IllPosedError, match=r"Responsible: row \d+.*Pseudolikelihood"):
             call(model)
 
 

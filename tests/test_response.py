@@ -38,8 +38,8 @@ def prior_of(model, name):
         ("ordinal_mrf", dfd.Pseudolikelihood, {"thresholds": [5, 10, 15], "coupling": 1 / 3}),
         ("potts", dfd.Pseudolikelihood, {"field": 2.5, "coupling": 1}),
         ("masked_labels", dfd.Pseudolikelihood, {"field": 2.5, "coupling": 1}),
-        ("cmp", dfd.LogisticRatio, {"log_rate": 10, "dispersion": 5}),
-        ("count_mrf", dfd.LogisticRatio, {"field": 2.5, "dispersion": 2, "repulsion": None}),
+        ("cmp", dfd.Pseudolikelihood, {"log_rate": 10, "dispersion": 5}),
+        ("count_mrf", dfd.Pseudolikelihood, {"field": 2.5, "dispersion": 2, "repulsion": None}),
         ("hypergeometric", dfd.Pseudolikelihood, {"log_odds": 2.5}),
         ("exponential", dfd.Pseudolikelihood, {"natural": 5}),
     ],
@@ -52,12 +52,18 @@ def test_each_family_has_its_stated_priors_and_takes_covariates(name, loss, scal
     assert type(model.vars["y"].dist_node) is loss
     assert set(model.parameters) == set(scales)
     np.testing.assert_array_equal(model.vars["y"].value, y)
+    # A CMP's priors widen by a rough estimate of its dispersion.
+    tight = prior_of(model, "dispersion").scale / 5 if name == "cmp" else 1
+    assert 1 <= tight < 3
     for key, scale in scales.items():
-        np.testing.assert_allclose(prior_of(model, key).scale, scale or 0.1 / y.mean(), rtol=1e-6)
+        np.testing.assert_allclose(
+            prior_of(model, key).scale / tight, scale or 0.1 / y.mean(), rtol=1e-6
+        )
 
     # With slopes of zero, the regression is the model without covariates.
     covariates = {"x": rng.normal(size=y.shape[1:])} if name == "masked_labels" else X
     regression = model_for(case.energy, y, covariates=covariates, **options)
+    # They start at a dispersion of 1, where a CMP's rate is its mean.
     np.testing.assert_allclose(dfd.pointwise_loss(regression), dfd.pointwise_loss(model), rtol=1e-4)
 
 
@@ -81,13 +87,14 @@ def test_the_intercepts_prior_holds_at_the_means():
     [
         (dfd.OrdinalMRF(3), "thresholds", np.ones((1, 2))),
         (dfd.Ising(), "field", np.ones((1, 2))),
-        (dfd.CMP(), "log_rate", np.ones((1, 2))),
+        (dfd.CMP(), "log_mean", np.ones((1, 2))),
     ],
 )
 def test_an_offset_is_a_covariate_with_slope_one(family, first, slopes):
     offset = DESIGN[:, 0] / 100
     with_offset = model_for(family, BITS, offset=offset)
     with_slope = model_for(family, BITS, covariates=offset, slopes=slopes)
+    with_offset.vars["intercept"].value = with_slope.vars["intercept"].value
     np.testing.assert_allclose(with_offset.vars[first].value, with_slope.vars[first].value, 1e-5)
 
 
@@ -126,7 +133,8 @@ def test_covariates_follow_the_rows_that_encode_kept():
         (dfd.Ising(), pd.DataFrame(BITS), {"covariates": X[::-1]}, "different orders"),
         (dfd.CMP(), BITS, {"offset": np.full(200, -np.inf)}, "finite"),
         (dfd.CMP(), dfd.encode(BITS + 1), {}, "needs counts"),
-        (dfd.CMP(), BITS, {"loss": dfd.Pseudolikelihood}, "finite space"),
+        (dfd.CountMRF(), BITS, {"offset": np.ones(200)}, "not a log mean"),
+        (dfd.CMP(), BITS, {"log_rate": 0.0, "log_mean": 0.0}, "in place of log_rate"),
         (dfd.Potts(2), BITS, {"offset": np.ones(200)}, "changes nothing"),
         (dfd.Lattice(), BITS, {"covariates": X}, "dict of arrays"),
         (dfd.Lattice(), BITS, {"offset": np.ones((3, 3))}, r"\(200, 2\).*\(3, 3\)"),

@@ -72,6 +72,9 @@ def stretched(
     top = np.argsort(-np.abs(np.log(factors)))[:rank]
     curved, redundant = _curvature_of_inputs(surface, x, axes)
     entries = float(surface.table.rows) * surface.table.layout.sites * surface.shape[0] * count
+    if surface.table.loss.sums_counts:
+        # Its terms are no function of the log-ratios, and a redundant x cannot be stretched.
+        curved, redundant, factors = False, False, np.ones_like(factors) if redundant else factors
     if redundant or (curved and count > 1 and entries <= _CHEAP_JACOBIAN):
         if entries > _MAX_JACOBIAN:
             raise ValueError(

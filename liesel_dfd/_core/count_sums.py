@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
+from .._jax.arrays import AnyArray
 from .spaces import along_moves
 
 NEGLIGIBLE = 20.0
@@ -20,10 +21,11 @@ NEGLIGIBLE = 20.0
 _EASING = 1.25
 # Nodes for a conditional of any shape: one for each row, or one that serves all rows.
 _NODES, _SHARED_NODES = 128, 4096
-_LADDER = 2.0 ** np.arange(41)
+# Tails are followed up to 2 to this power: for each row, for all rows, and in 32-bit integers.
+_OCTAVES, _SHARED_OCTAVES, _INTEGER_OCTAVES = 40, 60, 30
 _REFINING_NODES = 32
 _OTHER_ROWS = 8
-# The largest second difference of log q between nodes. It puts nodes one sd apart in a normal
+# The most that log q may bend down between nodes. It puts nodes one sd apart in a normal
 # peak, where the rule's error is exp(-2π²).
 _SHARPEST = 1.0
 
@@ -41,7 +43,10 @@ def spread_nodes(length: jax.Array, size: int, head: int) -> tuple[jax.Array, ja
 
 
 def conditional_terms(
-    log_ratios: Callable[[jax.Array, jax.Array], jax.Array], y: jax.Array, shared: bool
+    log_ratios: Callable[[jax.Array, jax.Array], jax.Array],
+    y: jax.Array,
+    shared: bool,
+    integer: bool,
 ) -> jax.Array:
     """Minus the log of each site's full conditional, for any q and for y (sites, rows).
 
@@ -61,7 +66,8 @@ def conditional_terms(
     def probe(counts: jax.Array) -> jax.Array:
         return jnp.nan_to_num(jax.lax.stop_gradient(log_q(counts)), nan=-jnp.inf, neginf=-jnp.inf)
 
-    low, high, falls = _range(probe, first, others)
+    octaves = _INTEGER_OCTAVES if integer else _SHARED_OCTAVES if shared else _OCTAVES
+    low, high, falls = _range(probe, first, others, octaves)
     size = _SHARED_NODES if shared else _NODES
     head = 3 * size // 8
     nodes, weights = spread_nodes(high - low, size, head)
@@ -70,22 +76,29 @@ def conditional_terms(
     log_z = jax.nn.logsumexp(values + jnp.log(weights), axis=0)
 
     matters = (weights > 1.01) & (values > log_z - NEGLIGIBLE)
-    rough = jnp.any(matters & (jnp.abs(bend) * (weights**2 - 1) > _SHARPEST), axis=0)
+    rough = jnp.any(matters & (-bend * (weights**2 - 1) > _SHARPEST), axis=0)
     terms = log_z - log_q(others)[..., 0].T if shared else log_z
     # A peak between two nodes shows at the observations that it has produced.
-    spacing = jnp.clip(1 + (y - low - head) / _EASING, 1, weights[-1])
+    spacing = jnp.clip(1 + (y - low - head) / _EASING + jnp.log(weights[-1]), 1, weights[-1])
     steps = jnp.stack([-jnp.minimum(y, 1), jnp.ones_like(y)])
-    own_bend = jnp.abs(jax.lax.stop_gradient(log_ratios(y, steps)).sum(0))
+    own_bend = -jax.lax.stop_gradient(log_ratios(y, steps)).sum(0)
     rounding = 8 * jnp.finfo(y.dtype).eps * y * jnp.log1p(y)
     rough |= (terms < NEGLIGIBLE) & ((own_bend - rounding) * (spacing**2 - 1) > _SHARPEST)
     return jnp.where(falls, jnp.where(rough | ~jnp.isfinite(high), jnp.nan, terms), jnp.inf)
 
 
-def _range(log_q: Callable, y: jax.Array, others: jax.Array) -> tuple[jax.Array, ...]:
+def _range(log_q: Callable, y: jax.Array, others: jax.Array, octaves: int) -> tuple[jax.Array, ...]:
     """Counts that enclose the mass, and whether it has an end. `high` is NaN if that is too far."""
-    ladder = along_moves(_LADDER).astype(y.dtype)
+    ladder = along_moves(2.0 ** np.arange(octaves + 1)).astype(y.dtype)
     near = ladder[:16]
-    parts = [0 * ladder[:1], others, y[None], y + near, jnp.maximum(y - near, 0), ladder]
+    parts: list[AnyArray] = [
+        0 * ladder[:1],
+        others,
+        y[None],
+        y + near,
+        jnp.maximum(y - near, 0),
+        ladder,
+    ]
     counts = jnp.concatenate([jnp.broadcast_to(part, (len(part), *y.shape)) for part in parts])
     values = log_q(counts)
     falls = (values[-1] + np.log(2) < values[-2]) | (values[-1] == -jnp.inf)
@@ -102,7 +115,7 @@ def _range(log_q: Callable, y: jax.Array, others: jax.Array) -> tuple[jax.Array,
         return low, counts.min(0, where=counts > most, initial=np.inf)
 
     low, high = ends(counts, values)
-    high = jnp.minimum(high, _LADDER[-1])
+    high = jnp.minimum(high, 2.0**octaves)
     shares = along_moves(np.linspace(0, 1, _REFINING_NODES)).astype(y.dtype)
     finer = jnp.round(low + shares * (high - low))
     low, high = ends(jnp.concatenate([counts, finer]), jnp.concatenate([values, log_q(finer)]))

@@ -1,7 +1,7 @@
 """Energies: anything that gives log-ratios of an unnormalised probability q."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from .._jax.arrays import AnyArray
 from .._jax.batches import map_in_batches
+from .count_sums import conditional_terms
 from .spaces import Labels, Space
 
 type Inputs = Mapping[str, AnyArray]
@@ -60,8 +61,6 @@ class Energy:
 
     coupling_name: ClassVar[str | None] = None
     """The input with one entry for each of the `pairs` of sites, if this is a network."""
-    differences_log_q: ClassVar[bool] = False
-    """Whether log-ratios lose digits as log q grows."""
 
     @property
     def space(self) -> Space:
@@ -153,6 +152,27 @@ class Energy:
 
         here, there = at_neighbours(log_q, self.space, y, shift, blocks)
         return there - here
+
+    def count_terms(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
+        """Minus the log of each site's full conditional on `Counts`, for y (sites, rows)."""
+        layout, shared = layout._replace(unit_steps=False), layout.sites == 1 and not layout.per_row
+
+        def ratios(y: jax.Array, shift: jax.Array) -> jax.Array:
+            return self.log_ratios(y, shift, ALL, inputs, layout)
+
+        return conditional_terms(ratios, y, shared, layout.integer)
+
+    def differences_log_q(self, described: bool) -> bool:
+        """Whether log-ratios lose digits as log q grows, with or without `describe`."""
+        return type(self).log_ratios is Energy.log_ratios and not described
+
+    def independent(self, inputs: Collection[str]) -> bool:
+        """Whether the sites are independent, with inputs of these names."""
+        return False
+
+    def draw(self, key: jax.Array, inputs: Inputs, layout: Layout, rows: int) -> jax.Array | None:
+        """Exact draws of shape (sites, rows), where the energy has its own way to them."""
+        return None
 
     def describe(
         self, y: np.ndarray, shift: Callable[[AnyArray], AnyArray], inputs: Inputs, layout: Layout

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,6 @@ class LogQ(Energy):
 
     function: Callable[..., jax.Array]
     on_space: Space
-    differences_log_q: ClassVar[bool] = True
 
     @property
     def space(self) -> Space:
@@ -59,6 +58,9 @@ class LogQ(Energy):
                 f"{error}. Give the node one keyword input for each argument after the first."
             ) from None
         return set()
+
+    def differences_log_q(self, described: bool) -> bool:
+        return True
 
     def _on_floats(self, layout: Layout) -> Callable[[jax.Array, Inputs], jax.Array]:
         return lambda flat, inputs: self.log_q(flat.reshape(layout.site_shape), **inputs)

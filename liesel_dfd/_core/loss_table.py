@@ -1,6 +1,6 @@
 """A data set laid out for a loss, with repeats evaluated once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +16,9 @@ from .._jax.program import compiled
 from .energy import ALL, Energy, Inputs, Layout
 from .losses import Loss
 from .spaces import Moves
+
+# What a sum over counts weighs in memory, in moves.
+_COUNT_NODES = 40
 
 
 class Terms(NamedTuple):
@@ -94,8 +97,23 @@ class LossTable:
             ratios = self.energy.log_ratios(y, moves.shift, ALL, inputs, self.layout)
         return jnp.where(moves.valid, ratios, 0), moves
 
+    def count_terms(self, inputs: Inputs) -> jax.Array | None:
+        """The loss of each block and unit, where it is no function of the log-ratios."""
+        if not self.loss.sums_counts:
+            return None
+        return self.energy.count_terms(jnp.asarray(self.y), inputs, self.layout)
+
+    def is_likelihood(self, inputs: Collection[str]) -> bool:
+        """Whether each row's loss is minus its log-likelihood, with inputs of these names."""
+        space = self.energy.space
+        conditional = self.loss.conditional or (self.loss.bounded and self.shape[0] == 1)
+        one_block = len(space.block_sites(self.layout.sites)) == 1
+        return conditional and (one_block or self.energy.independent(inputs))
+
     def losses(self, inputs: Inputs) -> jax.Array:
         """The loss of each unit."""
+        if (terms := self.count_terms(inputs)) is not None:
+            return terms.sum(0)
         return self.loss.terms(*self.ratios(inputs)).sum(0)
 
     def by_observation(self, units: np.ndarray) -> np.ndarray:
@@ -115,7 +133,8 @@ def dense_table(energy: Energy, loss: Loss, layout: Layout, y: AnyArray, width: 
         if isinstance(y, np.ndarray)
         else flat.astype(float)
     )
-    layout = layout._replace(unit_steps=not loss.conditional)
+    loss = loss.on(energy.space)
+    layout = layout._replace(unit_steps=loss.sums_counts or not loss.conditional)
     return LossTable(energy, loss, layout, width, flat, np.arange(len(y)))
 
 
@@ -132,12 +151,12 @@ def build_table(
     table = replace(dense_table(energy, loss, layout, rows, width), position=position)
     moves, blocks, _ = table.shape
     require_memory(
-        32.0 * moves * len(rows) * blocks,
+        32.0 * (_COUNT_NODES if table.loss.sums_counts else moves) * len(rows) * blocks,
         f"A loss over {len(rows):,} distinct rows with {moves * blocks:,} neighbours each",
         "Use fewer rows or sites"
         + (", or LogisticRatio, which has two neighbours a site." if moves > 2 else "."),
     )
-    return replace(table, terms=_distinct_terms(table, inputs))
+    return table if table.loss.sums_counts else replace(table, terms=_distinct_terms(table, inputs))
 
 
 def _distinct_terms(table: LossTable, inputs: Inputs) -> Terms | None:

@@ -59,6 +59,11 @@ class Loss:
     """Whether the loss is bounded below, so that a proper prior gives a proper posterior."""
     conditional: ClassVar[bool] = False
     """Whether it looks at every value of a block, and not only at the next ones."""
+    sums_counts: ClassVar[bool] = False
+    """Whether its terms are the energy's `count_terms`, and no function of its log-ratios."""
+
+    def on(self, space: Space) -> "Loss":
+        return self
 
     def moves(self, space: Space, y: AnyArray, width: int) -> Moves:
         return space.alternatives(y, width) if self.conditional else space.neighbours(y)
@@ -104,6 +109,9 @@ class ConditionalLoss(Loss):
 
     conditional: ClassVar[bool] = True
 
+    def on(self, space: Space) -> Loss:
+        return CountConditionalLoss() if space.endless else self
+
     def terms(self, ratios: jax.Array, moves: Moves) -> jax.Array:
         if len(ratios) == 1:
             return LogisticLoss().terms(ratios, moves)
@@ -115,6 +123,20 @@ class ConditionalLoss(Loss):
     def score_moments(self, ratios: jax.Array, moves: Moves) -> tuple[jax.Array, jax.Array]:
         chance = jnp.exp(ratios - self.terms(ratios, moves))
         return _bernoulli_moments(jnp.where(moves.valid, chance, 0))
+
+
+@dataclass(frozen=True)
+class CountConditionalLoss(Loss):
+    """The same on counts, which cannot be listed. The neighbours serve only as a rough guide."""
+
+    conditional: ClassVar[bool] = True
+    sums_counts: ClassVar[bool] = True
+
+    def moves(self, space: Space, y: AnyArray, width: int) -> Moves:
+        return space.neighbours(y)
+
+    def score_moments(self, ratios: jax.Array, moves: Moves) -> tuple[jax.Array, jax.Array]:
+        return LogisticLoss().score_moments(ratios, moves)
 
 
 def _bernoulli_moments(chance: jax.Array) -> tuple[jax.Array, jax.Array]:

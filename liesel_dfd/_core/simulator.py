@@ -80,7 +80,9 @@ class Simulator:
     def draw(self, key: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         """One data set of shape (rows, sites), and its `Status`."""
         usable = self._normalisable(inputs)
-        if self._listed_states():
+        if (y := self.energy.draw(key, inputs, self.layout, len(self.template))) is not None:
+            status = jnp.asarray(Status.OK)
+        elif self._listed_states():
             y, status = self._draw_listed(key, inputs)
         elif self._listed_values():
             y, status = self._draw_one_block(key, inputs)
@@ -118,7 +120,8 @@ class Simulator:
 
         Where chains do not meet, its draws stay in the modes of the template's rows.
         """
-        if self._listed_states() or replace(self, list_counts=True)._listed_values():
+        own = type(self.energy).draw is not Energy.draw
+        if own or self._listed_states() or replace(self, list_counts=True)._listed_values():
             return self
         key = as_key(seed)
         pilot = compiled(lambda k: self._meeting_time(k, inputs, self._normalisable(inputs)), key)

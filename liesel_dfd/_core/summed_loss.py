@@ -67,11 +67,15 @@ class SummedLoss:
         flat = jnp.where(np.ravel(energy.active(layout)), y.reshape(len(y), -1), 0)
         table = dense_table(energy, loss, layout, flat, width)
         inside = (table.y >= 0) & (table.y <= np.reshape(highest or MAX_COUNT, (-1, 1)))
-        usable = jnp.all(inside & (table.y % 1 == 0)) & bool(width or not loss.conditional)
+        usable = jnp.all(inside & (table.y % 1 == 0)) & bool(
+            width or not loss.conditional or energy.space.endless
+        )
         return cls(table, jnp.where(usable, jnp.ones(len(y)), jnp.nan), None)
 
     def unit_losses(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         """The loss of each unit, and whether all its log-ratios are finite."""
+        if (terms := self.table.count_terms(inputs)) is not None:
+            return terms.sum(0), jnp.isfinite(terms).all(0)
         ratios, moves = self.table.ratios(inputs)
         finite = jnp.isfinite(ratios).all((0, 1))
         if self.stretch is not None:
@@ -141,9 +145,10 @@ class SummedLoss:
         log_prob = jnp.where(jnp.isfinite(log_prob) & (temperature > 0), log_prob, -jnp.inf)
         # A Metropolis kernel rejects -inf silently but reports NaN. Just short of overflow, where
         # only a runaway chain gets, NaN puts the runaway into Goose's error summary.
-        return jnp.where(
-            log_prob > float(jnp.finfo(total.dtype).max) ** 0.8, jnp.nan, log_prob
-        ), finite
+        reported = log_prob > float(jnp.finfo(total.dtype).max) ** 0.8
+        # So it does for a sum over counts that would be inexact.
+        reported |= jnp.isnan(total) & self.table.loss.sums_counts
+        return jnp.where(reported, jnp.nan, log_prob), finite
 
     @cached_property
     def _program(self) -> Program:

@@ -68,11 +68,10 @@ def _refusal(
         where = leading(names, by_row.max(0))
     else:
         where = leading([f"row {row}" for row in range(len(by_row))], by_row[:, 0])
-    other = "LogisticRatio" if node.energy.space.endless else "Pseudolikelihood"
     return IllPosedError(
         f"The DFD of {key_of(node)!r} {fault}. Responsible: {where}. Parameters: "
-        f"{moved_most(surface.cut, start, fit.x)}. Use dfd.{other} in place of dfd.DFD; it takes "
-        "the same arguments and always has a posterior."
+        f"{moved_most(surface.cut, start, fit.x)}. Use dfd.Pseudolikelihood in place of dfd.DFD; "
+        "it takes the same arguments and always has a posterior."
     )
 
 

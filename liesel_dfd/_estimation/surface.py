@@ -74,24 +74,27 @@ def _readings(
     """The surface at x, and along the first `count` directions."""
     convex = own if own.bounded else LogisticLoss()
 
-    def at_ratios(ratios: jax.Array, moves: Moves) -> tuple[jax.Array, Any]:
+    def at_ratios(parts: Any, moves: Moves) -> tuple[jax.Array, Any]:
+        ratios, summed = parts
         terms, smoothing = jnp.zeros(ratios.shape[1:]), jnp.zeros(())
         if weights.convex is not None:
-            terms += weights.convex * convex.terms(ratios, moves)
+            terms += weights.convex * (convex.terms(ratios, moves) if summed is None else summed)
         if weights.own is not None:
             # A loss that has no weight must not overflow into the sum.
             weighed = ratios if own.bounded else jnp.where(weights.own != 0, ratios, 0)
-            terms += weights.own * own.terms(weighed, moves)
+            terms += weights.own * (own.terms(weighed, moves) if summed is None else summed)
         if weights.smoothing is not None:
             smoothing = jnp.sum(weights.smoothing * (2 * softplus(ratios) - ratios))
         return terms.sum() + smoothing, terms
 
     def slope(x: jax.Array) -> Any:
-        ratios, back, moves = jax.vjp(log_ratios, x, has_aux=True)
-        (value, terms), pull = jax.value_and_grad(at_ratios, has_aux=True)(ratios, moves)
+        (ratios, summed), back, moves = jax.vjp(log_ratios, x, has_aux=True)
+        (value, terms), (pull, on_sum) = jax.value_and_grad(at_ratios, has_aux=True)(
+            (ratios, summed), moves
+        )
         if weights.gram is not None:
             pull += weights.gram * (ratios - jax.lax.stop_gradient(ratios))
-        return (back(pull)[0], terms, ratios), (value, moves)
+        return (back((pull, on_sum))[0], terms, ratios), (value, moves)
 
     (gradient, terms, ratios), along, (value, moves) = jax.linearize(slope, x, has_aux=True)
     seen = 1 if weights.own is None else jnp.maximum(weights.own, 1)
@@ -126,13 +129,19 @@ class Surface:
             inputs = jax.eval_shape(lambda x: self.inputs(x), cut.start)
             self.table: LossTable = node.total(node.observations, inputs, corrected=False).table
             self.shape = self.table.shape
-            log_ratios = stage(lambda x: self.table.ratios(self.inputs(x)), cut.start)
+            log_ratios = stage(self._parts, cut.start)
             self._log_ratios = jax.device_put(log_ratios)
         self.weight = self.table.weight
         self.work = float(np.prod(self.shape)) * self.size
         self._block = int(np.clip(2**21 // max(self.shape[2], self.size), 1, min(64, self.size)))
         self._large = np.prod(self.shape) >= _MANY_RATIOS
         self._programs: dict[Any, Callable[..., Any]] = {}
+
+    def _parts(self, x: jax.Array) -> tuple[Any, Moves]:
+        """The log-ratios, and any terms that are no function of them; and the moves."""
+        inputs = self.inputs(x)
+        ratios, moves = self.table.ratios(inputs)
+        return (ratios, self.table.count_terms(inputs)), moves
 
     def reweighted(self, weight: np.ndarray) -> "Surface":
         """The same surface, with its units observed this often."""

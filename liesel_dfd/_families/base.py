@@ -1,6 +1,6 @@
 """What all families share: their inputs' shapes, priors and regression, and a few array helpers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.special import gammaln
 
 from .._core.energy import Energy, Inputs, Layout, Shapes
-from .._jax.arrays import AnyArray
+from .._jax.arrays import AnyArray, float_type
 
 
 class Accepts(NamedTuple):
@@ -21,6 +21,8 @@ class Accepts(NamedTuple):
     each_row: Sequence[tuple[int, ...]] = ()
     """Shapes after a first axis that runs over rows. Covariates need the first shared one."""
     required: bool = True
+    instead_of: str = ""
+    """An input that this one may replace."""
 
 
 class Prior(NamedTuple):
@@ -29,7 +31,11 @@ class Prior(NamedTuple):
     shape: tuple[int, ...]
     scale: Any
     positive: bool = False
-    start: float = 0.0
+    start: Any = 0.0
+    distribution: tuple[Any, ...] = ()
+    """Another distribution's class, followed by its arguments."""
+    by_default: bool = True
+    """Whether the input is estimated even if the user does not name it."""
 
 
 class Regression(NamedTuple):
@@ -42,6 +48,10 @@ class Regression(NamedTuple):
     """Where covariates belong to sites and not to rows: which sites are in the model."""
     no_offset: str = ""
     """Why an offset would mislead, if it would."""
+    inverse_link: Callable[[jax.Array], jax.Array] | None = None
+    priors: Callable[[np.ndarray, np.ndarray], dict[str, Prior]] | None = None
+    """From the codes and the design, to defaults that differ in a regression. A scale under
+    "slopes" is for one sd of a covariate."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,20 +77,32 @@ class Family(Energy):
         """By default, covariates act on the first input."""
         return Regression(next(iter(self.accepts(site_shape))))
 
+    def further_regressions(self, site_shape: tuple[int, ...]) -> list[tuple[Regression, Prior]]:
+        """Other inputs that can have covariates, each with the prior of its intercept."""
+        return []
+
     def arrange(self, y: np.ndarray) -> np.ndarray:
         """The codes of a user's table, with a first axis of observations."""
         return y
 
-    def conditionals_are_slow(self, y: np.ndarray) -> bool:
+    def prefers_neighbours(self, y: np.ndarray) -> bool:
         """Whether `response` should prefer a neighbour loss on these codes (rows, sites)."""
+        if self.space.endless:
+            # Past this, float32 loses the differences of log q that a sum over counts needs.
+            return y.max() > 9000 and self.differences_log_q(False) and float_type() == np.float32
         width, blocks = self.space.width(y) or 0, len(self.space.block_sites(y.shape[1]))
         return self.kind is None and width > 100 and width * blocks * len(y) > 2e5
 
     def per_row(self, shape: tuple[int, ...], inputs: Shapes) -> set[str]:
         family, accepted = type(self).__name__, self.accepts(shape[1:])
         required = {name for name, rule in accepted.items() if rule.required}
-        if not required <= set(inputs) <= set(accepted):
-            listed = [name if name in required else f"{name} (optional)" for name in accepted]
+        replaced = {accepted[name].instead_of for name in inputs if name in accepted}
+        if not required - replaced <= set(inputs) <= set(accepted) - replaced:
+            notes = {
+                k: f" (in place of {r.instead_of})" if r.instead_of else " (optional)"
+                for k, r in accepted.items()
+            }
+            listed = [name if name in required else name + notes[name] for name in accepted]
             raise TypeError(f"{family} takes the inputs {', '.join(listed)}; got {list(inputs)}.")
         names = set()
         for name, given in inputs.items():

@@ -145,6 +145,10 @@ def _(primals: tuple, tangents: tuple) -> Any:
     return _log_sum(*primals), gap * tangents[1] - excess * tangents[2]
 
 
+def _floats(place: jax.Array, dispersion: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.broadcast_arrays(place, dispersion)[0].astype(float), dispersion.astype(float)
+
+
 class Distribution(NamedTuple):
     """`middle` is the centre - 1. Where `exists` is False, the rest is finite but meaningless."""
 
@@ -156,6 +160,7 @@ class Distribution(NamedTuple):
 
     @classmethod
     def with_rate(cls, log_rate: jax.Array, dispersion: jax.Array) -> "Distribution":
+        log_rate, dispersion = _floats(log_rate, dispersion)
         exists = (dispersion >= 0) & (log_rate < dispersion * math.log(_FARTHEST))
         dispersion = jnp.where(dispersion >= 0, dispersion, 1)
 
@@ -186,6 +191,7 @@ class Distribution(NamedTuple):
 
     @classmethod
     def with_mean(cls, log_mean: jax.Array, dispersion: jax.Array) -> "Distribution":
+        log_mean, dispersion = _floats(log_mean, dispersion)
         exists = (dispersion >= 0) & (log_mean < math.log(_FARTHEST))
         dispersion = jnp.where(dispersion >= 0, dispersion, 1)
         # Far below any mean that data can tell from 0, log p goes on as a straight line.

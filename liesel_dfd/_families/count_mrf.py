@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.energy import Inputs, Layout
+from .._core.energy import ALL, Inputs, Layout
 from .._core.spaces import Counts
 from .._jax.arrays import AnyArray
-from .base import Accepts, Prior, by_site, log_factorial_ratio
+from .base import Accepts, Prior, Regression, by_site, log_factorial_ratio
 from .cmp import CMP, tails_fall
+from .cmp_distribution import Distribution
 from .network import Network
 
 
@@ -54,6 +55,14 @@ class CountMRF(Network):
             "dispersion": Prior(y.shape[1:], 2.0, True, 1.0),
         }
 
+    def regression(self, site_shape: tuple[int, ...]) -> Regression:
+        why = (
+            "CountMRF takes no offset: its field is not a log mean, so a log exposure added to it "
+            "would not scale the counts in proportion. Give the log exposure as a covariate, "
+            "whose slopes are then estimated, or model independent counts with dfd.CMP()."
+        )
+        return Regression("field", no_offset=why)
+
     def log_q(
         self, y: jax.Array, field: AnyArray, repulsion: AnyArray, dispersion: AnyArray = 1.0
     ) -> jax.Array:
@@ -67,6 +76,11 @@ class CountMRF(Network):
         log_rate = field - self.pull(y, inputs["repulsion"], blocks)
         factorials = log_factorial_ratio(y[blocks], shift, layout)
         return shift * log_rate - by_site("dispersion", inputs, layout, blocks) * factorials
+
+    def count_terms(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
+        dispersion = by_site("dispersion", {"dispersion": 1.0, **inputs}, layout, ALL)
+        log_rate = by_site("field", inputs, layout, ALL) - self.pull(y, inputs["repulsion"], ALL)
+        return -Distribution.with_rate(log_rate, dispersion).log_prob(y)
 
     def normalisable(self, inputs: Inputs) -> AnyArray:
         repulsion = jnp.asarray(inputs["repulsion"])

@@ -1,5 +1,6 @@
 """Networks of binary items."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -51,6 +52,9 @@ class Ising(Network):
 
     def priors(self, y: np.ndarray) -> dict[str, Prior]:
         return {"field": Prior(y.shape[1:], 5.0), "coupling": self.coupling_prior(y, 1.0)}
+
+    def independent(self, inputs: Collection[str]) -> bool:
+        return "coupling" not in inputs
 
     def log_q(self, y: jax.Array, field: AnyArray, coupling: AnyArray = 0.0) -> jax.Array:
         return jnp.sum(field * y) + self.pair_sum(y, coupling)

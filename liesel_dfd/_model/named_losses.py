@@ -38,7 +38,7 @@ class LogisticRatio(LossNode):
 class Pseudolikelihood(LossNode):
     """Besag's pseudolikelihood: minus the log of each site's full conditional, summed.
 
-    It needs a finite space. The parameters are those of `LossNode`.
+    With one site it is the likelihood. The parameters are those of `LossNode`.
     """
 
     loss = ConditionalLoss()

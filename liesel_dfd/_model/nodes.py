@@ -74,10 +74,6 @@ class LossNode(lsl.Dist):
         self.correction: Correction | None = None
         self._data: DataNode | None = None
         self._watch: WatchNode | None = None
-        if self.loss.conditional and self.energy.space.endless:
-            raise ValueError(
-                "Pseudolikelihood needs a finite space, but got Counts(). Use dfd.LogisticRatio."
-            )
         if not self.per_row <= set(inputs):
             raise ValueError(
                 f"per_row names {sorted(self.per_row)}; the inputs are {list(inputs)}."
@@ -225,7 +221,8 @@ class LossNode(lsl.Dist):
                 "change inside a compiled program, as in gs.optim_flat. Use dfd.minimize, or a "
                 "node with a temperature."
             )
-        if self.observations is None and self.loss.conditional and not self.energy.space.highest:
+        open_ended = self.energy.space.keeps_total and not self.energy.space.highest
+        if self.observations is None and self.loss.conditional and open_ended:
             return (
                 f"The data of {self.title} change inside a compiled program, as in gs.optim_flat, "
                 "so its full conditionals have no known length. Use dfd.LogisticRatio."

@@ -16,6 +16,8 @@ class Parameters:
 
     prefix: str
     given: dict[str, Any]
+    priors: dict[str, Prior]
+    """The defaults of the inputs that are still to be made."""
 
     def make(self, key: str, prior: Prior, centre: Any = 0.0, labels: Any = None) -> Any:
         name, scale = self.prefix + key, np.asarray(prior.scale, float)
@@ -24,8 +26,8 @@ class Parameters:
             # A single site has no couplings.
             return 0.0
         if given is ...:
-            arguments = (scale,) if prior.positive else (centre, scale)
-            given = lsl.Dist(tfd.HalfNormal if prior.positive else tfd.Normal, *arguments)
+            normal = (tfd.HalfNormal, scale) if prior.positive else (tfd.Normal, centre, scale)
+            given = lsl.Dist(*(prior.distribution or normal))
         if isinstance(given, lsl.Dist):
             given = lsl.Var.new_param(np.full(prior.shape, prior.start), given, name=name)
         elif callable(given):

@@ -9,8 +9,9 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
+from .._core.spaces import Labels
 from .._data.design import design_matrix
-from .._families.base import NO_OFFSET_ON_LABELS, Prior, Regression
+from .._families.base import NO_OFFSET_ON_LABELS, Family, Prior, Regression
 from .parameters import Parameters
 from .random_intercept import group_codes, random_intercept
 
@@ -57,54 +58,88 @@ class _Centre:
         return -_linear(self.means.astype(slopes.dtype), slopes, self.levels)
 
 
-def predictor(
-    regression: Regression,
-    prior: Prior,
-    axes: list[list[str]],
-    covariates: Any,
-    offset: Any,
-    groups: Any,
-    align: Callable[[Any, str], Any],
-    parameters: Parameters,
-) -> lsl.Var:
-    """intercept + covariates @ slopes + offset. `prior` and `axes` are those of the input."""
-    prefix, levels, by_site = parameters.prefix, regression.levels, regression.cells is not None
-    parts: dict[str, Any] = {}
-    centre: Any = 0.0
-    if covariates is not None:
-        table = None if by_site else align(covariates, "covariates")
-        x, names = _images(covariates, regression.cells) if by_site else design_matrix(table)
-        flat, own = x.reshape(-1, len(names)), prior.shape[:-1] if levels else prior.shape
-        scale = (_SLOPE_SCALE / flat.std(0)).reshape(-1, *[1] * len(own))
-        # Along an axis of length 1, Liesel would draw one value from the prior for all.
-        scale = np.broadcast_to(scale, (len(names), *own))
-        labels = [list(names), *axes[: len(own)]]
-        parts["x"] = lsl.Var.new_obs(x, name=f"{prefix}covariates")
-        parts["x"].info["table"] = (
-            table.copy() if isinstance(table, pd.DataFrame | pd.Series) else None
-        )
-        parts["slopes"] = parameters.make("slopes", Prior(scale.shape, scale), labels=labels)
-        centre = lsl.Calc(_Centre(flat.mean(0), levels), parts["slopes"])
-    if offset is not None:
+@dataclass
+class Predictors:
+    """Makes the inputs that are intercept + covariates @ slopes + offset."""
+
+    family: Family
+    y: np.ndarray
+    labels: Labels
+    align: Callable[[Any, str], Any]
+    parameters: Parameters
+
+    def make(
+        self,
+        regression: Regression,
+        covariates: Any,
+        offset: Any = None,
+        groups: Any = None,
+        stem: str = "",
+    ) -> lsl.Var:
+        """`stem` goes before the names of the parts."""
+        parameters, key, levels = self.parameters, regression.input, regression.levels
+        if key in parameters.given:
+            raise ValueError(
+                f"With covariates, an offset or groups, `{key}` is calculated. Replace its parts "
+                f"through `{stem}intercept=` and `{stem}slopes=`."
+            )
+        prefix = parameters.prefix + stem
+        parts: dict[str, Any] = {}
+        known: list[np.ndarray] = [np.zeros((len(self.y), 0))]
+        if covariates is not None:
+            x, names, table = self._design(covariates, regression.cells, f"{stem}covariates")
+            parts["x"] = lsl.Var.new_obs(x, name=f"{prefix}covariates")
+            parts["x"].info["table"] = table
+            known.append(x)
+        if offset is not None:
+            known.append(self._offset(offset, regression))
+            parts["offset"] = lsl.Var.new_obs(known[-1], name=f"{prefix}offset")
+        if regression.priors is not None:
+            parameters.priors |= regression.priors(self.y, np.column_stack(known))
+        prior = parameters.priors.pop(key)
+        centre: Any = 0.0
+        per_sd = parameters.priors.pop("slopes", Prior((), _SLOPE_SCALE)).scale
+        axes = self.family.input_labels(key, prior.shape, self.labels)
+        if covariates is not None:
+            flat, own = x.reshape(-1, len(names)), prior.shape[:-1] if levels else prior.shape
+            scale = (per_sd / flat.std(0)).reshape(-1, *[1] * len(own))
+            # Along an axis of length 1, Liesel would draw one value from the prior for all.
+            scale = np.broadcast_to(scale, (len(names), *own))
+            labels = [names, *axes[: len(own)]]
+            slopes = parameters.make(f"{stem}slopes", Prior(scale.shape, scale), labels=labels)
+            parts["slopes"], centre = slopes, lsl.Calc(_Centre(flat.mean(0), levels), slopes)
+        if offset is not None and not levels:
+            prior = prior._replace(start=prior.start - known[-1].mean())
+        if groups is not None:
+            if regression.cells is not None or regression.no_offset == NO_OFFSET_ON_LABELS:
+                raise ValueError(
+                    f"One effect for each group of rows does not suit this `{key}`. Leave out "
+                    f"`random_intercept`, and pass a calculated `{key}`."
+                )
+            parts["offset"] = random_intercept(groups, parts.get("offset"), self.align, parameters)
+        intercept = parameters.make(f"{stem}intercept", prior, centre, axes)
+        function, name = _Predictor(levels, len(prior.shape)), parameters.prefix + key
+        if regression.inverse_link is None:
+            return lsl.Var.new_calc(function, intercept, **parts, name=name)
+        linear = lsl.Calc(function, intercept, **parts)
+        return lsl.Var.new_calc(regression.inverse_link, linear, name=name)
+
+    def _design(self, covariates: Any, cells: Any, what: str) -> tuple[np.ndarray, list[str], Any]:
+        table = self.align(covariates, what) if cells is None else None
+        x, names = design_matrix(table) if cells is None else _images(covariates, cells)
+        return x, list(names), table.copy() if isinstance(table, pd.DataFrame | pd.Series) else None
+
+    def _offset(self, offset: Any, regression: Regression) -> np.ndarray:
         if regression.no_offset:
             raise ValueError(regression.no_offset)
-        values = np.asarray(offset if by_site else align(offset, "offsets"), float)
+        by_site = regression.cells is not None
+        values = np.asarray(offset if by_site else self.align(offset, "offsets"), float)
         if not np.isfinite(values).all() or not (by_site or values.ndim == 1):
             raise ValueError(
                 f"`offset` must hold one finite number for each row, but has shape "
                 f"{values.shape} and {np.sum(~np.isfinite(values))} values that are not finite."
             )
-        parts["offset"] = lsl.Var.new_obs(values, name=f"{prefix}offset")
-    if groups is not None:
-        if by_site or regression.no_offset == NO_OFFSET_ON_LABELS:
-            raise ValueError(
-                f"One effect for each group of rows does not suit this `{regression.input}`. "
-                f"Leave out `random_intercept`, and pass a calculated `{regression.input}`."
-            )
-        parts["offset"] = random_intercept(groups, parts.get("offset"), align, parameters)
-    intercept = parameters.make("intercept", prior, centre, axes)
-    function = _Predictor(levels, len(prior.shape))
-    return lsl.Var.new_calc(function, intercept, **parts, name=prefix + regression.input)
+        return values
 
 
 def _images(covariates: Any, cells: Any) -> tuple[np.ndarray, tuple[str, ...]]:

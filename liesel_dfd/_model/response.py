@@ -14,7 +14,7 @@ from .._families.base import Family
 from .named_losses import LogisticRatio, Pseudolikelihood
 from .nodes import LossNode
 from .parameters import Parameters
-from .regression import predictor
+from .regression import Predictors
 
 
 def response(
@@ -39,7 +39,10 @@ def response(
     `Ising`                    field N(0, 5), coupling N(0, 1)
     `OrdinalMRF`               threshold of level k N(0, 5 k), coupling N(0, 1 / (K - 1))
     `Potts`, `Lattice`         field N(0, 2.5), coupling N(0, 1)
-    `CMP`                      log_rate N(0, 10), dispersion half-normal(5)
+    `CMP`, on the log mean     intercept N(0, 10), dispersion half-Cauchy(5)
+    `CMP`, otherwise           log_rate N(0, max(10, 4 log mean count)), dispersion
+                               half-normal(5). These and the slopes' priors widen by a rough
+                               estimate of the dispersion, where that is above 1.
     `CountMRF`                 field N(0, 2.5), dispersion half-normal(2), repulsion
                                half-normal(0.1 / max(1, mean count))
     `NoncentralHypergeometric` log_odds N(0, 2.5)
@@ -57,15 +60,16 @@ def response(
         A table with a row for each observation; for `Lattice`, a dict of images. They make the
         first input above ``intercept + covariates @ slopes``, on the covariates' own scale. The
         input's prior then holds at the covariates' means, and a slope is N(0, 2.5 / sd of its
-        covariate). In `OrdinalMRF`, the threshold of level k gets k times the slope.
+        covariate). In `OrdinalMRF`, the threshold of level k gets k times the slope. In `CMP`
+        they act on the log mean, unless its `link` says otherwise.
     offset
         One number for each row, such as a log exposure: a covariate whose slope is 1.
     random_intercept
         A group label of any type for each row. Each group adds one effect, at all sites, where
         covariates act: ``group_effects`` are N(0, ``group_sd``), which is half-normal(2.5).
     loss
-        The node class. By default `Pseudolikelihood`, or `LogisticRatio` for counts and for
-        tables with very large margins.
+        The node class. By default `Pseudolikelihood`, or `LogisticRatio` for tables with very
+        large margins.
     temperature
         As on the node. By default there is none, so call `calibrate`.
     space
@@ -74,6 +78,10 @@ def response(
         Replacements for any input, ``intercept``, ``slopes`` or ``group_sd``: a fixed value, a
         variable, an `lsl.Dist` as its prior, or a function of shape and name such as
         `spike_and_slab`. ``coupling=None`` makes the sites of an `Ising` model independent.
+        A `CMP` also takes ``dispersion_covariates``, on the log scale, and
+        ``zero_inflation_covariates``, on the logit scale. Their parts are
+        ``dispersion_intercept``, N(0, 3), ``zero_inflation_intercept``, N(0, 2.5), and the
+        ``_slopes`` of each.
 
     Examples
     --------
@@ -92,26 +100,30 @@ def response(
     y, labels = _read(family, data)
     codes = observe(y, family, labels).codes
     _check_inputs(family, y.shape[1:], inputs, covariates, offset, random_intercept)
-    priors = family.priors(codes.reshape(y.shape))
+    parameters = Parameters(
+        "" if name == "y" else f"{name}_", dict(inputs), family.priors(codes.reshape(y.shape))
+    )
+    sites, align = (
+        labels or Labels.numbered(codes.shape[1]),
+        partial(aligned, data=data, count=len(y)),
+    )
+    predictors = Predictors(family, codes.reshape(y.shape), sites, align, parameters)
     values: dict[str, Any] = {}
-    parameters = Parameters("" if name == "y" else f"{name}_", dict(inputs))
     if any(part is not None for part in (covariates, offset, random_intercept)):
         regression = family.regression(y.shape[1:])
-        if (key := regression.input) in inputs:
-            raise ValueError(
-                f"With covariates, an offset or groups, `{key}` is calculated. Replace its parts "
-                "through `intercept=` and `slopes=`."
-            )
-        prior, align = priors.pop(key), partial(aligned, data=data, count=len(y))
-        axes = family.input_labels(key, prior.shape, labels or Labels.numbered(codes.shape[1]))
-        values[key] = predictor(
-            regression, prior, axes, covariates, offset, random_intercept, align, parameters
-        )
-    values |= {key: parameters.make(key, prior) for key, prior in priors.items()}
+        values[regression.input] = predictors.make(regression, covariates, offset, random_intercept)
+    for regression, prior in family.further_regressions(y.shape[1:]):
+        key = regression.input
+        if (own := parameters.given.pop(f"{key}_covariates", None)) is not None:
+            parameters.priors[key] = prior
+            values[key] = predictors.make(regression, own, stem=f"{key}_")
+    accepted, named = family.accepts(y.shape[1:]), {*values, *inputs}
+    replaced = {rule.instead_of for key, rule in accepted.items() if key in named}
+    for key, prior in parameters.priors.items():
+        if key in inputs or (prior.by_default and key not in replaced):
+            values[key] = parameters.make(key, prior)
     values = {key: value for key, value in (values | parameters.given).items() if value is not None}
-    if loss is None:
-        near = family.space.endless or family.conditionals_are_slow(codes)
-        loss = LogisticRatio if near else Pseudolikelihood
+    loss = loss or (LogisticRatio if family.prefers_neighbours(codes) else Pseudolikelihood)
     node = loss(family, temperature=temperature, **values)
     node.labels = labels
     node.layout(y.shape, True, node.input_values())
@@ -130,6 +142,10 @@ def _check_inputs(
     known += ["intercept"] if any(part is not None for part in (covariates, offset, groups)) else []
     known += ["group_sd"] if groups is not None else []
     known += ["slopes"] if covariates is not None else []
+    for regression, _ in family.further_regressions(site_shape):
+        given = inputs.get(f"{regression.input}_covariates") is not None
+        parts = ["covariates", "intercept", "slopes"] if given else ["covariates"]
+        known += [f"{regression.input}_{part}" for part in parts]
     if unknown := [name for name in inputs if name not in known]:
         raise TypeError(
             f"Unknown arguments {unknown}. This {type(family).__name__} model takes the inputs "
