@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 
 from .._jax.arrays import AnyArray, as_key, float_type
 from .._jax.program import compiled
+from .._jax.progress import Step, progress
 from .energy import ALL, Energy, Inputs, Layout
 from .spaces import MAX_COUNT, along_moves
 
@@ -96,24 +98,35 @@ class Simulator:
         self, seed: Any, inputs: Callable[[Inputs], Inputs], varying: Inputs, count: int
     ) -> np.ndarray:
         """`count` data sets; each at the `inputs` of one entry along axis 0 of `varying`."""
-        simulator = replace(self, list_counts=True)
-        batch = int(np.clip(2**16 // self.template.size, 1, count)) if self.sweeps else None
-
-        def draw_all(key: jax.Array, varying: Inputs) -> tuple[jax.Array, jax.Array]:
-            def draw_one(item: Any) -> tuple[jax.Array, jax.Array]:
-                y, status = simulator.draw(item[0], inputs(item[1]))
-                small = np.max(self.energy.space.highest or 128) < 128
-                return y.astype(jnp.int8 if small else jnp.int32), status
-
-            return jax.lax.map(draw_one, (jax.random.split(key, count), varying), batch_size=batch)
-
-        key = as_key(seed)
-        y, status = compiled(draw_all, key, varying)(key, varying)
-        if np.max(status) == Status.LIST_TOO_SHORT:
-            simulator = self
-            y, status = compiled(draw_all, key, varying)(key, varying)
+        with progress("Simulating", count, "data sets") as step:
+            arguments = as_key(seed), inputs, jax.device_get(varying), count, step
+            y, status = replace(self, list_counts=True)._draw_in_batches(*arguments)
+            if np.max(status) == Status.LIST_TOO_SHORT:
+                y, status = self._draw_in_batches(*arguments)
         raise_unless_ok(status)
-        return np.asarray(y)
+        return y
+
+    def _draw_in_batches(
+        self, key: jax.Array, inputs: Callable[..., Inputs], varying: Inputs, count: int, step: Step
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """One short call for each batch, so that progress shows and Ctrl-C ends the work."""
+        size = int(np.clip(2**16 // self.template.size, 1, count)) if self.sweeps else 1
+        small = np.max(self.energy.space.highest or 128) < 128
+
+        def draw_one(item: Any) -> tuple[jax.Array, jax.Array]:
+            y, status = self.draw(jax.random.fold_in(key, item[0]), inputs(item[1]))
+            return y.astype(jnp.int8 if small else jnp.int32), status
+
+        def items(start: int) -> Any:
+            numbers = np.minimum(np.arange(start, start + size, dtype=np.int32), count - 1)
+            return numbers, {name: values[numbers] for name, values in varying.items()}
+
+        batch = partial(jax.lax.map, draw_one, batch_size=size if size > 1 else None)
+        draw, parts = compiled(batch, items(0)), []
+        for start in range(0, count, size):
+            step.done = start
+            parts.append(jax.tree.map(np.asarray, draw(items(start))))
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *parts)
 
     def settled(self, seed: Any, inputs: Inputs) -> "Simulator":
         """A simulator for many draws at these inputs, whose length is checked only once.

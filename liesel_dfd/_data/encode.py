@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from .._core.spaces import Binary, Categorical, Counts, Labels, Ordinal, Space
+from .._jax.progress import progress
 from .columns import Column, as_frame, preview, read_column
 from .levels import Kind, Levels, check_counts, find_levels, infer_kind
 
@@ -76,6 +77,7 @@ class Encoded:
         return "\n".join([f"Encoded: {rows} x {columns}, {type(self.space).__name__}", *lines])
 
 
+@progress("Reading the data")
 def encode(
     frame: Any,
     *,

@@ -97,12 +97,15 @@ class Engine(gs.Engine):
     def _sample_and_report(self, end: int) -> None:
         first = self.chains.current
         self.advance(end)
-        # Errors are a normal part of adaptation, which tries steps that are too long.
-        kept = [e for e in self.chains.epochs[first:end] if e.config.type >= gs.EpochType.BURNIN]
-        infos = [part.infos for epoch in kept for part in epoch.parts]
-        for kernel in self.job.kernels if infos else ():
+        for epoch in self.chains.epochs[first:end]:
+            # Errors are a normal part of adaptation, which tries steps that are too long.
+            if epoch.config.type >= gs.EpochType.BURNIN:
+                self._log_errors(joined([part.infos for part in epoch.parts]))
+
+    def _log_errors(self, infos: dict[str, Any]) -> None:
+        for kernel in self.job.kernels:
             who = f"{kernel.identifier} ({', '.join(kernel.position_keys)})"
-            for message, where in errors_in(joined(infos)[kernel.identifier], kernel):
+            for message, where in errors_in(infos[kernel.identifier], kernel):
                 counts = f"{', '.join(map(str, where.sum(1)))} / {where.shape[1]} transitions"
                 logger.warning(f"Errors per chain for {who}: {counts}: {message}")
 

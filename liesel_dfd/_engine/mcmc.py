@@ -61,6 +61,7 @@ class LieselMCMC(gs.LieselMCMC):
 
     shard: Shard = "chains"
 
+    @progress("Finding starting values")
     def get_engine_builder(
         self, seed: int, num_chains: int, apply_jitter: bool = True
     ) -> gs.EngineBuilder:
@@ -157,6 +158,7 @@ class _Builder(gs.EngineBuilder):
             )
         return positions | own
 
+    @progress("Finding starting values")
     def build(self) -> Engine:
         seed = digest(self.engine_seed)
         positions = self._starting_positions(np.random.default_rng(list(seed)))

@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
 
 from .._jax.arrays import put
+from .._jax.interrupts import with_this_config
 from .._jax.program import run, stage
 
 type Shard = Literal["chains", "rows"]
@@ -80,14 +81,11 @@ class Threads:
 
         def one_chain(i: int) -> Any:
             own = jax.tree.map(lambda leaf: leaf[i], state)
-            with jax.enable_x64(x64):
-                return _in_chunks(lambda *a: run(self._program, *a), own, keys[i], epoch, done, 1)
+            return _in_chunks(lambda *a: run(self._program, *a), own, keys[i], epoch, done, 1)
 
-        # A `with jax.enable_x64()` block holds for its own thread only.
-        x64 = jax.config.jax_enable_x64
         pool = ThreadPoolExecutor(os.process_cpu_count())
         try:
-            chains = list(pool.map(one_chain, range(len(keys))))
+            chains = list(pool.map(with_this_config(one_chain), range(len(keys))))
         finally:
             stopped.set()
             pool.shutdown(wait=False, cancel_futures=True)

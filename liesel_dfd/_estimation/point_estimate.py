@@ -6,6 +6,7 @@ from typing import Any
 import liesel.model as lsl
 import numpy as np
 
+from .._jax.progress import progress
 from .._model.graph import distribution_at, evaluate, upstream
 from .._model.nodes import LossNode, loss_nodes
 from .._model.supports import is_discrete, own_scale
@@ -31,6 +32,7 @@ def _is_free(var: lsl.Var) -> bool:
     return var.strong and (var.parameter or var.inference is not None)
 
 
+@progress("Minimising")
 def minimize(model: lsl.Model, *, prior: bool = False, check: bool = True) -> Estimate:
     """Minimise the model's losses over its parameters, within the supports of their priors.
 

@@ -113,11 +113,10 @@ class Run:
         self.chains = engine.chains
 
     def _build(self) -> Engine:
-        with progress("Finding starting values"):
-            mcmc = LieselMCMC(self.model, shard=self.shard)
-            builder = mcmc.get_engine_builder(self.seed, self.num_chains, self.chains is None)
-            builder.add_adaptation(self.adaptation or SHORT_ADAPTATION)
-            engine = builder.build()
+        mcmc = LieselMCMC(self.model, shard=self.shard)
+        builder = mcmc.get_engine_builder(self.seed, self.num_chains, self.chains is None)
+        builder.add_adaptation(self.adaptation or SHORT_ADAPTATION)
+        engine = builder.build()
         assert isinstance(engine, Engine)
         if self.chains is None:
             self.kernels, self.signature = engine.kernel_classes, engine.signature

@@ -8,7 +8,7 @@ import hashlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from .arrays import is_traced
+from .interrupts import interruptibly
 from .jaxpr import walk
 
 _FINGERPRINTS: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
@@ -68,6 +69,8 @@ class _Code:
     fingerprint: bytes
     structure: Any
     jaxpr: Jaxpr = field(compare=False)
+    has_run: set[bool] = field(default_factory=set, compare=False)
+    """The values of `quick` for which no call will compile."""
 
 
 @jax.tree_util.register_dataclass
@@ -119,7 +122,11 @@ def run(program: Program, *args: Any, quick: bool = False) -> Any:
         return inline(program, *args)
     # Compiler options are for outermost calls only, and an outer trace may be open.
     with jax.core.eval_context():
-        return _runner(quick)(program, *args)
+        call, has_run = partial(_runner(quick), program, *args), program.code.has_run
+        result = call() if quick in has_run else interruptibly(call)
+        has_run.add(quick)
+        # Unlike a conversion to NumPy, this wait can be interrupted.
+        return jax.block_until_ready(result)
 
 
 def compiled(function: Callable[..., Any], *args: Any, quick: bool = False) -> Callable[..., Any]:

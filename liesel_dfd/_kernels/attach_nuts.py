@@ -17,6 +17,7 @@ from .._estimation.density import numbers_read
 from .._estimation.hierarchy import levels_of
 from .._estimation.unconstrained import Unconstrained
 from .._jax.arrays import is_traced
+from .._jax.progress import progress
 from .._model.graph import upstream
 from .._model.nodes import LossNode, loss_nodes
 from .._model.supports import has_moving_support, is_box, is_discrete, own_scale
@@ -103,6 +104,7 @@ class Jitter:
         return jax.pure_callback(_between, shape, points, seed, vmap_method="expand_dims")
 
 
+@progress("Checking the loss")
 def attach_nuts(
     target: lsl.Model | lsl.Var | Iterable[lsl.Var],
     *,

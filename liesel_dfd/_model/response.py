@@ -11,12 +11,14 @@ from .._data.alignment import aligned
 from .._data.encode import Encoded, encode
 from .._data.observations import as_numbers, labels_of, observe
 from .._families.base import Family
+from .._jax.progress import progress
 from .named_losses import LogisticRatio, Pseudolikelihood
 from .nodes import LossNode
 from .parameters import Parameters
 from .regression import Predictors
 
 
+@progress("Reading the data")
 def response(
     family: Family,
     data: Any,

@@ -26,6 +26,7 @@ _SAMPLE_STATS = {
     "acceptance_prob": "acceptance_rate",
     "treedepth": "tree_depth",
     "leapfrog": "n_steps",
+    "energy": "energy",
     "error_code": "error_code",
 }
 
@@ -101,7 +102,12 @@ def to_arviz(
         }
     attrs = {"inference_library": "liesel", "creation_library": "liesel_dfd"}
     datasets = {name: xr.Dataset(group, attrs=attrs) for name, group in groups.items() if group}
-    return xr.DataTree.from_dict(datasets)
+    return xr.DataTree.from_dict({name: _without_slashes(data) for name, data in datasets.items()})
+
+
+def _without_slashes(data: "xr.Dataset") -> "xr.Dataset":
+    """A tree reads a slash in a name as a path, so the look-alike division slash replaces it."""
+    return data.rename({k: str(k).replace("/", "∕") for k in data.variables if "/" in str(k)})
 
 
 class _Dimensions:
@@ -160,6 +166,11 @@ def _sample_stats(results: gs.SamplingResults) -> dict[str, np.ndarray]:
                 stats[prefix + name] = (
                     np.maximum.reduceat(value, first, axis=1) if is_problem else value[:, last]
                 )
-    if flags := [value for name, value in stats.items() if name.endswith("diverging")]:
-        stats["diverging"] = np.any(flags, axis=0)
+        if hasattr(info, "treedepth"):
+            # Goose's NUTS adds 2 to its error code at the maximum depth.
+            deepest = np.asarray(info.error_code) & 2 > 0
+            stats[f"{prefix}reached_max_treedepth"] = np.maximum.reduceat(deepest, first, axis=1)
+    for flag in ("diverging", "reached_max_treedepth"):
+        if flags := [value for name, value in stats.items() if name.endswith(flag)]:
+            stats[flag] = np.any(flags, axis=0)
     return stats
