@@ -120,7 +120,7 @@ def test_words_take_a_declared_order():
 
 
 def test_categorical_columns_share_their_labels():
-    table = pd.DataFrame({"a": ["T", "G", "T"], "b": ["a", "C", "g"]})
+    table = pd.DataFrame({"a": ["T", "G", "T"], "b": ["a", "C", "G"]})
     for encoded in (encode(table, kind="categorical"), encode(table.astype("category"))):
         assert encoded.values.tolist() == [[3, 0], [2, 1], [3, 2]]
         assert encoded.space == Categorical(4)
@@ -273,7 +273,7 @@ REFUSED = [
     (BITS, {"kind": "count"}, "kind must be"),
     (BITS, {"missing": "keep"}, "missing must be"),
     (BITS, {"levels": {"z": [0, 1]}}, "levels names 'z'"),
-    (BITS, {"levels": ["a", "A"]}, "two levels"),
+    (BITS, {"levels": ["yes", "Yes"]}, "two levels"),
     (BITS, {"levels": [0, 1], "kind": "counts"}, "no levels"),
 ]
 
@@ -350,7 +350,7 @@ def test_collinearity_does_not_depend_on_scale(seed):
         ({"x": ["a", "b", " "]}, "'x' is missing"),
         ({"x": [1, np.inf, 2]}, "'x' is infinite"),
         ({"x": [0.3, 0.1 + 0.2, 0.3]}, "'x' is constant"),
-        ({"x": ["a", "A", "a"]}, "'x' is constant"),
+        ({"x": ["arm", "Arm", "arm"]}, "'x' is constant"),
         ({"x": ["1", "2 kg", "3", "1"]}, "'2 kg' in row 1"),
         ({"x": ["a", "b", "c"]}, "'x' has 3 different labels"),
         ({"x": list("abab"), "y": [1, 0, 1, 0]}, r"'y' is collinear with 'x\[b\]'"),

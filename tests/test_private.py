@@ -82,3 +82,14 @@ def test_newdata_can_have_a_guard_of_their_own():
     assert model.convert_position({"x": -11}) == {"x": 11}
     with pytest.raises(ValueError, match="too large"):
         var.value = 11
+
+
+def test_a_rehearsal_leaves_the_model_as_it_was_if_the_update_fails():
+    var = lsl.Var.new_value(1, name="x")
+    model = lsl.Model([lsl.Var.new_calc(refuse_large, var, name="checked")])
+    liesel_internals.rehearse_assignments(var.value_node)
+    with pytest.raises(RuntimeError):
+        var.value = 11
+    assert (var.value, any(node.outdated for node in model.nodes.values())) == (1, False)
+    var.value = 2
+    assert model.vars["checked"].value == 2

@@ -145,7 +145,7 @@ def calibrate_nodes(
     for node, result in zip(nodes, results, strict=True):
         if "temperature" in node.kwinputs:
             logger.warning(f"Calibration takes the place of the temperature on {node.title}.")
-        node.set_correction(result.correction)
+        node.set_correction(result.correction, with_priors=method == "scalar")
     return summary
 
 

@@ -1,27 +1,91 @@
-"""Matching the rows of covariates to those of the data."""
+"""Matching the rows and columns of other tables to those of the data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from .circular import check_not_circular
+from .columns import as_pandas, preview, row_labels
 from .encode import Encoded
 
 
-def aligned(table: Any, what: str, data: Any, count: int) -> Any:
-    """The rows of covariates or offsets that belong to the observations."""
-    table = pd.DataFrame(table) if isinstance(table, Mapping) else table
-    frames = all(isinstance(t, pd.DataFrame | pd.Series) for t in (table, data))
-    if frames and not table.index.equals(data.index) and set(table.index) == set(data.index):
-        raise ValueError(
-            f"The {what} and the data have the same row labels in different orders. Sort them "
-            "alike, for example with .loc[data.index]."
+class Alignment:
+    """Called with a table that has a row for each observation, it gives the rows in their order.
+
+    Covariates, offsets, groups and whatever else runs over rows all go through one of these.
+    Arrays and lists have no labels, and are taken by position.
+    """
+
+    def __init__(self, data: Any, count: int, responses: np.ndarray | None = None) -> None:
+        encoded = isinstance(data, Encoded)
+        self.kept = data.rows if encoded else np.arange(count)
+        self.total = count + (data.dropped if encoded else 0)
+        self.labels = data.index if encoded else row_labels(data)
+        self.source = "data"
+        self.responses = responses
+
+    def check_not_circular(self, x: np.ndarray, names: Sequence[str]) -> None:
+        """Refuse aligned columns that were calculated from the responses, if those are known."""
+        if self.responses is not None:
+            check_not_circular(x, names, self.responses)
+
+    def __call__(self, table: Any, what: str) -> Any:
+        own, table = row_labels(table), as_pandas(table)
+        table = pd.DataFrame(table) if isinstance(table, Mapping) else table
+        if not hasattr(table, "__len__") or getattr(table, "ndim", 1) == 0:
+            raise ValueError(f"The {what} must have one entry for each row, but got {table!r}.")
+        if own is not None and self.labels is None and len(own) in (self.total, len(self.kept)):
+            # Data without labels cannot vouch for an order, but the other tables must agree.
+            self.labels, self.source = own, what
+        elif own is not None and self.labels is not None and not own.equals(self.labels):
+            wanted = self.labels[self.kept] if len(self.labels) == self.total else self.labels
+            if own.equals(wanted) or _are_keys(own, wanted):
+                return table if own.equals(wanted) else table.iloc[own.get_indexer(wanted)]
+            if len(own) == self.total and len(wanted) < len(own) and own[self.kept].equals(wanted):
+                return table.iloc[self.kept]
+            raise self._mismatch(own, wanted, what)
+        if len(table) == len(self.kept):
+            return table
+        if len(table) != self.total:
+            raise ValueError(
+                f"The {what} have {len(table)} rows, but the data have {len(self.kept)}. Give one "
+                "for each."
+            )
+        return table.iloc[self.kept] if hasattr(table, "iloc") else np.asarray(table)[self.kept]
+
+    def _mismatch(self, own: pd.Index, wanted: pd.Index, what: str) -> ValueError:
+        lacking = wanted[~wanted.isin(own)] if own.nlevels == wanted.nlevels else wanted
+        if len(lacking):
+            problem = f"lack {len(lacking)} row labels of the {self.source}: {preview(lacking, 3)}"
+            remedy = "Drop incomplete rows from one frame that holds both"
+        else:
+            order = "have the same row labels in different orders"
+            counts = f"have {len(own)} and {len(wanted)} rows"
+            problem = f"and the {self.source} {order if len(own) == len(wanted) else counts}"
+            remedy = "To match them by label, select with .loc[data.index]"
+        return ValueError(
+            f"The {what} {problem}. {remedy}. If the rows do correspond by position, give both "
+            "the same index with set_axis."
         )
-    if isinstance(data, Encoded) and len(table) == count + data.dropped:
-        return table.iloc[data.rows] if hasattr(table, "iloc") else np.asarray(table)[data.rows]
-    if len(table) != count:
-        raise ValueError(
-            f"The {what} have {len(table)} rows, but the data have {count}. Give one for each."
-        )
-    return table
+
+
+def _are_keys(own: pd.Index, wanted: pd.Index) -> bool:
+    """Whether `wanted` can be looked up. A plain 0, 1, 2, ... may have been numbered afresh."""
+    if any(labels.equals(pd.RangeIndex(len(labels))) for labels in (own, wanted)):
+        return False
+    return own.is_unique and own.nlevels == wanted.nlevels and bool(wanted.isin(own).all())
+
+
+def aligned_input(value: Any, what: str, names: Sequence[str], align: Alignment) -> Any:
+    """A fixed input that is a table, with its labelled axes in the data's order."""
+    table = as_pandas(value)
+    if not isinstance(table, pd.DataFrame | pd.Series):
+        return value
+    by_site = [sorted(map(str, axis)) == sorted(names) for axis in table.axes]
+    for axis in np.flatnonzero(by_site).tolist():
+        table = table.take(table.axes[axis].map(str).get_indexer(names), axis=axis)
+    if not by_site[0] and len(table) >= len(align.kept) != len(names):
+        table = align(table, f"`{what}`")
+    return table.to_numpy()

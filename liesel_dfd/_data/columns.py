@@ -1,37 +1,21 @@
 """Tables as users have them, reduced to named columns and the distinct values of each."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
-from numbers import Real
 from os import PathLike
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
+from .spelling import Key, gaps_among, is_one_word, key_of, spelling_of, text_of, variants
+
+logger = logging.getLogger(__name__)
+
 MAX_CELLS = 100_000_000
-
-type Key = float | str
-"""A cell without its spelling: a number, or text in lower case without surrounding spaces."""
-
-_OPPOSITES = (
-    ("no", "yes"),
-    ("n", "y"),
-    ("f", "t"),
-    ("off", "on"),
-    ("absent", "present"),
-    ("negative", "positive"),
-    ("low", "high"),
-    ("-", "+"),
-)
-_LOGICAL = {"false": 0, "true": 1}
-_MISSING = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "missing", "?", "."}
-# Beside numbers or yes/no these mark a gap; beside other words they are labels.
-_MISSING_OR_LABEL = {"none", "-", "–", "—"}
-_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)")
-_THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
@@ -66,14 +50,33 @@ def preview(values: Iterable[Any], most: int = 6) -> str:
     return ", ".join(map(repr, listed[:most])) + (", ..." if len(listed) > most else "")
 
 
-def opposites(keys: Iterable[Key]) -> tuple[str, str] | None:
-    """The pair of words, such as no and yes, that all these values belong to."""
-    present = set(keys)
-    return next((pair for pair in _OPPOSITES if present <= set(pair)), None)
+def as_pandas(table: Any) -> Any:
+    """A frame or series of polars, pyarrow or the like as one of pandas; all else as it is."""
+    if isinstance(table, pd.DataFrame | pd.Series):
+        return table
+    found = nw.from_native(table, pass_through=True, eager_only=True, allow_series=True)
+    if isinstance(found, nw.DataFrame):
+        return pd.concat([as_pandas(column) for column in found.iter_columns()], axis=1)
+    if not isinstance(found, nw.Series):
+        return table
+    values: Any = found.to_numpy() if found.dtype.is_numeric() else found.to_list()
+    if isinstance(found.dtype, nw.Enum):
+        values = pd.Categorical(values, found.dtype.categories, ordered=True)
+    series = pd.Series(values, name=found.name or None)
+    return series.astype("category") if found.dtype == nw.Categorical else series
+
+
+def row_labels(table: Any) -> pd.Index | None:
+    """The index of a pandas table, or of a mapping that holds series."""
+    if not isinstance(table, Mapping):
+        return table.index if isinstance(table, pd.DataFrame | pd.Series) else None
+    labelled = any(isinstance(column, pd.Series) for column in table.values())
+    return pd.DataFrame(dict(table)).index if labelled else None
 
 
 def as_frame(table: Any, *, prefix: str = "") -> pd.DataFrame:
     """The table with distinct text names. Columns known by number get `prefix` before it."""
+    table = as_pandas(table)
     if not isinstance(table, pd.DataFrame):
         table = _to_frame(table)
     if table.size == 0:
@@ -178,80 +181,67 @@ def _check_header_is_not_data(table: pd.DataFrame) -> None:
     )
 
 
-def _key(value: Any, name: str) -> Key:
-    if isinstance(value, Real | Decimal | np.bool_):
-        return float(value)
-    if not isinstance(value, str):
-        raise ValueError(
-            f"Column {name!r} holds {value!r}, which is neither a number nor text. "
-            "Convert or drop the column."
-        )
-    text = " ".join(value.split()).casefold()
-    number = text.replace("−", "-")
-    if _THOUSANDS_OR_DECIMAL.fullmatch(number):
-        raise ValueError(
-            f"Column {name!r} holds {value!r}, whose comma may mark decimals or thousands. "
-            "Read the file with decimal=',' or thousands=','."
-        )
-    if _NUMBER.fullmatch(number):
-        return float(number.replace(",", "."))
-    return _LOGICAL.get(text, text)
-
-
-def _spelling(value: Any, key: Key) -> Any:
-    if isinstance(key, str):
-        return str(value).strip()
-    if str(value).strip().casefold() in _LOGICAL:
-        return bool(key)
-    return int(key) if key.is_integer() else key
-
-
-def _declare(levels: Iterable[Any], name: str) -> dict[Key, Any]:
-    return {(key := _key(level, name)): _spelling(level, key) for level in levels}
-
-
 def read_column(name: str, series: pd.Series, levels: Any = None) -> Column:
     """Find the distinct values of a column, whatever their spelling, and its missing cells."""
-    declared, ordered = None, False
-    if levels is None and isinstance(series.dtype, pd.CategoricalDtype):
-        if series.cat.ordered:
-            levels = series.cat.categories.tolist()
-        else:
-            declared = _declare(series.cat.categories, name)
-    if levels is not None:
-        declared, ordered = _declare(levels, name), True
-        if len(declared) < max(2, len(levels)) or pd.isna(list(levels)).any():
-            raise ValueError(
-                f"Column {name!r} needs at least two levels, none missing, that differ in more "
-                f"than case or spaces; got {preview(levels)}."
-            )
+    ordered = levels is not None
+    if not ordered and isinstance(series.dtype, pd.CategoricalDtype):
+        levels, ordered = series.cat.categories.tolist(), bool(series.cat.ordered)
+    # Whoever lists both Rr and rr as levels means them as they are written.
+    groups = variants(levels or (), name)
+    verbatim = bool(groups) if ordered else not all(map(is_one_word, groups))
 
+    def key(value: Any) -> Key:
+        return text_of(value) if verbatim else key_of(value, name)
+
+    declared = None if levels is None else {key(v): spelling_of(v, key(v)) for v in levels}
+    if ordered and (len(declared or ()) < max(2, len(levels)) or pd.isna(list(levels)).any()):
+        raise ValueError(
+            f"Column {name!r} needs at least two levels, all different and none missing; got "
+            f"{preview(levels)}."
+        )
     try:
         cells, distinct = pd.factorize(series)
     except TypeError as error:
         raise ValueError(f"Column {name!r} must hold one number or word in a cell.") from error
     values = distinct.tolist()
-    if series.dtype.kind in "iu":
+    if series.dtype.kind in "iu" and not verbatim:
         seen = dict(zip(values, values, strict=True))
         return Column(name, cells.astype(np.int32), seen, declared, ordered)
 
-    keys = [_key(value, name) for value in values]
-    words = {key for key in keys if isinstance(key, str)} - _MISSING - _MISSING_OR_LABEL
-    gaps = _MISSING if words - {"no", "yes", "n", "y"} else _MISSING | _MISSING_OR_LABEL
+    keys = list(map(key, values))
+    gaps: set[Key] = set()
+    if any(isinstance(value, str) for value in values + (levels or [])):
+        texts = gaps_among(values + (levels or []))
+        gaps = {key(value) for value in values + (levels or []) if text_of(value) in texts}
+        if not verbatim:
+            check_variants(f"Column {name!r}", variants(values, name), tell=not ordered)
     if declared and ordered:
         _check_levels_not_lost(name, declared, keys, cells)
-        gaps = gaps - set(declared)
+        gaps -= set(declared)
     elif declared:
-        declared = {key: level for key, level in declared.items() if key not in gaps}
+        declared = {known: level for known, level in declared.items() if known not in gaps}
     seen = {}
-    for key, value in zip(keys, values, strict=True):
-        if key not in gaps and key not in seen:
-            seen[key] = _spelling(value, key)
-    position = {key: index for index, key in enumerate(seen)}
+    for found, value in zip(keys, values, strict=True):
+        if found not in gaps and found not in seen:
+            seen[found] = spelling_of(value, found)
+    position = {found: index for index, found in enumerate(seen)}
     # The extra last entry serves the -1 that pandas gives to missing cells.
-    merged = np.array([*(position.get(key, -1) for key in keys), -1], np.int32)
-    numeric = not any(isinstance(key, str) for key in seen)
+    merged = np.array([*(position.get(found, -1) for found in keys), -1], np.int32)
+    numeric = not any(isinstance(found, str) for found in seen)
     return Column(name, merged[cells], seen, declared, ordered, numeric)
+
+
+def check_variants(where: str, groups: list[list[str]], tell: bool = True) -> None:
+    """Refuse spellings that may be different labels, and tell of those that are read as one."""
+    for texts in groups:
+        if not is_one_word(texts):
+            raise ValueError(
+                f"{where} holds {preview(texts)}, which may be one value or several. If they "
+                "differ, list them in levels=, or in a pandas categorical; if not, spell them "
+                "alike, as with .str.upper() or pandas.to_numeric."
+            )
+    if groups and tell:
+        logger.warning("%s holds %s, which are read as one label.", where, preview(groups[0]))
 
 
 def _check_levels_not_lost(

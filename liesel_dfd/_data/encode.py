@@ -11,7 +11,7 @@ import pandas as pd
 
 from .._core.spaces import Binary, Categorical, Counts, Labels, Ordinal, Space
 from .._jax.progress import progress
-from .columns import Column, as_frame, preview, read_column
+from .columns import Column, as_frame, preview, read_column, row_labels
 from .levels import Kind, Levels, check_counts, find_levels, infer_kind
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,10 @@ class Encoded:
         The positions of the kept rows in the input: use `covariates.iloc[encoded.rows]`.
     dropped
         How many rows were left out.
+    index
+        The row labels of the input, if it had any. `response` matches other tables to them.
+    kinds
+        The kind of each column.
 
     Examples
     --------
@@ -58,6 +62,8 @@ class Encoded:
     levels: tuple[tuple[Any, ...], ...] | None
     rows: np.ndarray
     dropped: int
+    index: pd.Index | None = None
+    kinds: tuple[Kind, ...] = ()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
@@ -81,15 +87,15 @@ class Encoded:
 def encode(
     frame: Any,
     *,
-    kind: Kind | None = None,
+    kind: Kind | Mapping[Any, Kind] | None = None,
     levels: Sequence[Any] | Mapping[Any, Sequence[Any]] | None = None,
     missing: Literal["raise", "drop"] = "raise",
 ) -> Encoded:
     """Turn a table of responses into codes from 0, and find their space.
 
-    Case, surrounding spaces and numbers stored as text make no difference. Where a table has
-    two readings with different codes, an error says which option settles it. Messages count
-    rows from 0, as `iloc` does.
+    Surrounding spaces, the case of ordinary words, and numbers stored as text make no
+    difference. Where a table has two readings with different codes, an error says which option
+    settles it. Messages count rows from 0, as `iloc` does.
 
     Parameters
     ----------
@@ -100,6 +106,7 @@ def encode(
         "binary", "ordinal", "categorical" or "counts". By default, columns of two values are
         binary; several columns from 0 or 1 up to at most 7 are ordinal; and numbers beyond 10,
         or one column from 0, are counts. Pass "counts" for several columns of small counts.
+        A mapping from column names gives those columns their own kinds and levels.
     levels
         The values in code order: one sequence for all columns, or a mapping from some or all
         column names to sequences. By default a scale runs from the table's common start to each
@@ -118,9 +125,6 @@ def encode(
     >>> encoded.values.tolist()
     [[1, 0], [0, 1], [1, 1]]
     """
-    kinds = get_args(Kind.__value__)
-    if kind is not None and kind not in kinds:
-        raise ValueError(f"kind must be None or one of {preview(kinds)}, got {kind!r}.")
     if missing not in ("raise", "drop"):
         raise ValueError(f"missing must be 'raise' or 'drop', got {missing!r}.")
     if kind == "counts" and levels is not None:
@@ -128,22 +132,15 @@ def encode(
 
     table = as_frame(frame)
     names = tuple(table.columns)
-    given = _levels_by_name(levels, names)
+    given, own = _levels_by_name(levels, names), _kinds_by_name(kind, names)
     columns = [read_column(name, series, given.get(name)) for name, series in table.items()]
-    _check_all_data(columns, kind)
+    _check_all_data(columns, kind is None)
     rows = _complete_rows(columns, missing)
 
     # Dropped rows still count as evidence of the coding.
-    kind = kind or infer_kind(columns)
-    if kind == "counts":
-        for column in columns:
-            check_counts(column)
-        codes = [list(column.seen) for column in columns]
-        spelled = None
-    else:
-        found = find_levels(columns, kind)
-        codes = [_codes(column, order) for column, order in zip(columns, found, strict=True)]
-        spelled = tuple(tuple(order.values()) for order in found)
+    kinds, found = _code(columns, own, together=not isinstance(kind, Mapping))
+    codes = [_codes(column, found.get(column.name)) for column in columns]
+    spelled = tuple(tuple(found[name].values()) for name in names) if found else None
 
     values = np.empty((len(rows), len(columns)), np.int32)
     for index, column in enumerate(columns):
@@ -152,9 +149,49 @@ def encode(
         logger.warning(
             "Dropped %d of %d rows with missing cells.", len(table) - len(rows), len(table)
         )
-    return Encoded(
-        values, _space(kind, Labels(names, spelled)), names, spelled, rows, len(table) - len(rows)
-    )
+    space, dropped = _space(kinds, Labels(names, spelled)), len(table) - len(rows)
+    return Encoded(values, space, names, spelled, rows, dropped, row_labels(frame), kinds)
+
+
+def _kinds_by_name(kind: Any, names: tuple[str, ...]) -> dict[str, Kind]:
+    if kind is None:
+        return {}
+    known = get_args(Kind.__value__)
+    by_name = kind if isinstance(kind, Mapping) else dict.fromkeys(names, kind)
+    for label, value in by_name.items():
+        if value not in known:
+            raise ValueError(f"kind must be None or one of {preview(known)}, got {value!r}.")
+        if str(label).strip() not in names:
+            raise ValueError(f"kind names {label!r}, but the columns are {preview(names)}.")
+    return {str(label).strip(): value for label, value in by_name.items()}
+
+
+def _code(
+    columns: list[Column], own: dict[str, Kind], together: bool
+) -> tuple[tuple[Kind, ...], dict[str, Levels]]:
+    """The kind of each column, and the levels of those that are not counts."""
+    rest = [column for column in columns if column.name not in own]
+    by_name = own | (dict.fromkeys([c.name for c in rest], infer_kind(rest)) if rest else {})
+    kinds: Any = tuple(by_name[column.name] for column in columns)
+    if set(kinds) == {"counts"}:
+        for column in columns:
+            check_counts(column)
+        return kinds, {}
+    if "counts" in kinds:
+        other = next(name for name in by_name if by_name[name] != "counts")
+        raise ValueError(
+            f"Column {columns[kinds.index('counts')].name!r} holds counts and {other!r} is "
+            f"{by_name[other]}, but no space holds both. Make {other!r} a covariate, or give "
+            "small counts the kind 'ordinal', which ends at the largest one seen."
+        )
+    groups = [rest, *([column] for column in columns if column.name in own)]
+    if together or set(kinds) == {"categorical"}:
+        groups = [columns]
+    return kinds, {
+        column.name: levels
+        for group in filter(None, groups)
+        for column, levels in zip(group, find_levels(group, by_name[group[0].name]), strict=True)
+    }
 
 
 def _levels_by_name(levels: Any, names: tuple[str, ...]) -> dict[str, list[Any]]:
@@ -172,7 +209,7 @@ def _levels_by_name(levels: Any, names: tuple[str, ...]) -> dict[str, list[Any]]
     return given
 
 
-def _check_all_data(columns: list[Column], kind: Kind | None) -> None:
+def _check_all_data(columns: list[Column], guessing: bool) -> None:
     """Refuse columns and rows that are not responses."""
     _check_no_header_row(columns)
     for column in columns:
@@ -181,7 +218,7 @@ def _check_all_data(columns: list[Column], kind: Kind | None) -> None:
                 f"Column {column.name!r} is empty: all {len(column.cells)} cells are missing. Drop "
                 "it or, if the file's lines end in a separator, read it with index_col=False."
             )
-        if not column.ordered and _is_id(column, sorted_is_id=kind is None and len(columns) > 1):
+        if not column.ordered and _is_id(column, sorted_is_id=guessing and len(columns) > 1):
             raise ValueError(
                 f"Column {column.name!r} looks like an id, not a response: it holds "
                 f"{preview(column.seen.values(), 3)}. Drop it, or make it the index with "
@@ -257,7 +294,9 @@ def _complete_rows(columns: list[Column], missing: str) -> np.ndarray:
     return np.flatnonzero(~incomplete)
 
 
-def _codes(column: Column, levels: Levels) -> list[Any]:
+def _codes(column: Column, levels: Levels | None) -> list[Any]:
+    if levels is None:
+        return list(column.seen)
     code = {key: index for index, key in enumerate(levels)}
     for key in column.seen:
         if key not in code:
@@ -268,12 +307,12 @@ def _codes(column: Column, levels: Levels) -> list[Any]:
     return [code[key] for key in column.seen]
 
 
-def _space(kind: Kind, labels: Labels) -> Space:
+def _space(kinds: tuple[Kind, ...], labels: Labels) -> Space:
     if labels.levels is None:
         return Counts(labels=labels)
-    if kind == "binary":
-        return Binary(labels=labels)
     sizes = [len(levels) for levels in labels.levels]
-    if kind == "ordinal":
-        return Ordinal(sizes, labels=labels)
-    return Categorical(sizes[0], labels=labels)
+    if set(kinds) == {"binary"}:
+        return Binary(labels=labels)
+    if set(kinds) == {"categorical"}:
+        return Categorical(sizes[0], labels=labels)
+    return Ordinal(sizes, labels=labels)

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._core.spaces import MAX_COUNT
-from .columns import Column, Key, check_not_mixed, opposites, preview
+from .._core.spaces import MAX_COUNT, Binary, Labels, Space
+from .columns import Column, check_not_mixed, check_variants, preview
+from .spelling import Key, in_evident_order, opposites, variants
 
 type Kind = Literal["binary", "ordinal", "categorical", "counts"]
 type Levels = dict[Key, Any]
@@ -18,6 +19,8 @@ MAX_LEVELS = 101
 _USUAL_SCALE_TOP = 7
 _LONGEST_SCALE_TOP = 10
 _NUMBER_PAIRS = ((0, 1), (1, 2), (-1, 1))
+# A scale that nobody uses in full tails off. A column with this many rows at its end stops there.
+_CROWD, _CROWD_SHARE = 10, 0.15
 _NO_ANSWER_CODE = re.compile(r"9|77+|88+|9+[789]")
 
 
@@ -65,6 +68,35 @@ def check_counts(column: Column) -> None:
                 f"{column.where(key)}, but counts run from 0 to {MAX_COUNT:,}. If it stands for "
                 "a missing value, replace it with NaN; for a scale, pass levels=."
             )
+
+
+def shown_labels(labels: Labels, space: Space) -> Labels:
+    """The labels with the level coded 1 after each name that needs it, as in TP53[WT]."""
+    if labels.levels is None or not (space.ordered or space == Binary()):
+        return labels
+    names = tuple(
+        f"{name}[{levels[1]}]" if len(levels) == 2 and not in_evident_order(levels) else name
+        for name, levels in zip(labels.names, labels.levels, strict=True)
+    )
+    return Labels(names, labels.levels)
+
+
+def check_scales_are_used(y: np.ndarray, labels: Labels, highest: Any) -> None:
+    """Refuse a column of few codes to which a family would give the levels of longer scales."""
+    if labels.levels is None or not isinstance(highest, int):
+        return
+    for name, levels, codes in zip(labels.names, labels.levels, y.T, strict=False):
+        if 2 * len(levels) <= highest + 1 and _is_crowd(codes == len(levels) - 1):
+            raise ValueError(
+                f"Column {name!r} has the {len(levels)} levels {preview(levels)}, but the family "
+                f"gives each column {highest + 1}. Give it one number for each column, here "
+                f"{list(map(len, labels.levels))}; or, if the other levels exist, declare them "
+                "with dfd.encode(frame, levels=...)."
+            )
+
+
+def _is_crowd(rows: np.ndarray, share: float = _CROWD_SHARE) -> bool:
+    return bool(rows.sum() >= max(_CROWD, share * len(rows)))
 
 
 def _known(column: Column) -> Levels:
@@ -249,8 +281,20 @@ def _scales(columns: Sequence[Column]) -> dict[str, Levels]:
             )
         if top == start == 1 and any(0 in levels for levels in found.values()):
             raise _unknown_constant(column)
+        _check_shares_the_start(column, start, max(_range(other)[1] for other in rated))
         found[column.name] = {level: level for level in range(start, max(int(top), start + 1) + 1)}
     return found
+
+
+def _check_shares_the_start(column: Column, start: int, table_top: float) -> None:
+    low, top = _range(column)
+    at_low = column.cells == list(column.seen).index(low)
+    if low > start and _is_crowd(at_low, _CROWD_SHARE if top == table_top else 0):
+        raise ValueError(
+            f"Column {column.name!r} runs from {low:g} to {top:g}, with {at_low.sum()} rows at "
+            f"{low:g}, but other columns start at {start}. If it is on their scale, pass levels=; "
+            f"if not, give it its own kind, as in kind={{{column.name!r}: 'categorical'}}."
+        )
 
 
 def _common_start(columns: Sequence[Column]) -> int:
@@ -291,6 +335,9 @@ def _shared_labels(columns: Sequence[Column]) -> Levels:
                 f"Column {column.name!r} takes the table to {len(labels)} labels, more than "
                 f"{MAX_LEVELS}. Drop the column, or list the labels in levels=."
             )
+    if any(_known(column) != _known(columns[0]) for column in columns):
+        spellings = [level for column in columns for level in _known(column).values()]
+        check_variants("The table", variants(spellings, columns[0].name))
     if len(labels) < 2:
         raise ValueError(
             f"The table holds only {preview(labels.values())}. List all labels in levels=."

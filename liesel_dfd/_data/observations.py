@@ -11,6 +11,7 @@ import pandas as pd
 from .._core.energy import Energy, Layout
 from .._core.spaces import Labels
 from .._jax.program import digest
+from .columns import as_pandas, preview
 
 _RECODE = "For other codings, or to drop incomplete rows, use dfd.encode."
 
@@ -52,25 +53,29 @@ class Observations:
 
 def labels_of(data: Any) -> Labels | None:
     """The column names that a frame or an encoded table carries."""
-    if isinstance(data, pd.DataFrame):
-        return Labels(tuple(map(str, data.columns)))
+    if isinstance(frame := as_pandas(data), pd.DataFrame):
+        return Labels(tuple(map(str, frame.columns)))
     return getattr(getattr(data, "space", None), "labels", None)
 
 
-def check_same_coding(new: Labels | None, known: Labels | None) -> None:
-    """Refuse a table whose columns or codes mean something else than the model's."""
-    if new is None or known is None or set(new.names) != set(known.names):
+def check_same_coding(
+    new: Labels | None, known: Labels | None, ours: str = "the new data", theirs: str = "the model"
+) -> None:
+    """Refuse a table whose columns or codes mean something else than another's."""
+    if new is None or known is None or len(new.names) != len(known.names):
         return
-    if new.names != known.names:
-        raise ValueError(
-            f"The new data have the columns {list(new.names)}, but the model has "
-            f"{list(known.names)}. Put them in the model's order."
-        )
-    for name, now, then in zip(new.names, new.levels or (), known.levels or (), strict=False):
-        if any(level in then and then.index(level) != code for code, level in enumerate(now)):
+    for name, other in zip(new.names, known.names, strict=True):
+        if name != other and name in known.names:
             raise ValueError(
-                f"Column {name!r} of the new data is coded as {list(now)}, but the model's as "
-                f"{list(then)}. Pass the model's to dfd.encode as `levels`."
+                f"The columns of {ours} are {preview(new.names)}, but {theirs} has {other!r} in "
+                f"the place of {name!r}. Put them in {theirs}'s order."
+            )
+    for name, now, then in zip(new.names, new.levels or (), known.levels or (), strict=False):
+        moved = any(level in then and then.index(level) != code for code, level in enumerate(now))
+        if moved and name in known.names:
+            raise ValueError(
+                f"Column {name!r} of {ours} is coded as {list(now)}, but in {theirs} as "
+                f"{list(then)}. Pass the latter to dfd.encode as `levels`."
             )
 
 
@@ -84,6 +89,7 @@ def site_name(site: int, site_shape: tuple[int, ...], labels: Labels | None) -> 
 
 def as_numbers(data: Any) -> np.ndarray:
     """The data as a NumPy array, with nothing wrapped or rounded."""
+    data = as_pandas(data)
     if isinstance(data, pd.DataFrame | pd.Series):
         frame = pd.DataFrame(data).convert_dtypes()
         if all(pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes):

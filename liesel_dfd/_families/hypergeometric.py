@@ -50,8 +50,8 @@ class NoncentralHypergeometric(Family):
             row, group = np.argwhere(wrong)[0]
             raise ValueError(
                 f"Row {row} has {y[row, group]} cases in group {group}, whose size is given as "
-                f"{sizes[row, group]}. `sizes` must hold whole numbers up to {MAX_COUNT:,} that "
-                "count cases and non-cases together."
+                f"{sizes[row, group]:,.9g}. `sizes` must hold whole numbers up to {MAX_COUNT:,} "
+                "that count cases and non-cases together."
             )
 
     def priors(self, y: np.ndarray) -> dict[str, Prior]:

@@ -24,6 +24,15 @@ def float_type() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
+def unwrapped(value: Any) -> Any:
+    """Whole numbers that int32 would wrap around, as floats. All else stays as it is."""
+    if isinstance(value, int | list | np.ndarray | np.integer) and not is_traced(value):
+        numbers = np.asarray(value)
+        if numbers.dtype.kind in "iu" and numbers.itemsize > 4 and (abs(numbers) >= 2**31).any():
+            return numbers.astype(float)
+    return value
+
+
 def with_new_views(value: Any, depth: int = 3) -> Any:
     """A function that reaches its NumPy arrays through new views, to be traced in any precision.
 

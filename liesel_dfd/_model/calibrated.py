@@ -1,7 +1,7 @@
 """How a calibration acts on a graph, and notices changes to it. Saved models name these classes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from .._core.correction import Correction
 from .._core.energy import Inputs
 from .._jax.arrays import flatten, is_traced, unflatten
-from .graph import evaluate, fixed_sources, key_of, upstream
+from .graph import distribution_at, evaluate, fixed_sources, key_of, upstream
 
 
 @jax.tree_util.register_static
@@ -23,12 +23,49 @@ class _Unchanged:
 class WatchNode(lsl.Node):
     """Tells whether covariates and other fixed inputs are still those of the calibration."""
 
+    named: Mapping[str, Any] = {}
+    """The variables under the names that the calibration knows them by."""
+    prior_probe: Mapping[str, Any] = {}
+    probed_priors: Mapping[str, np.ndarray] | None = None
+    """Each prior's log density at `prior_probe`, if the calibration depends on the priors."""
+
     def __init__(self, owner: Any, name: str) -> None:
         super().__init__(_name=name)
         self.owner = owner
 
+    def remember(self, with_priors: bool) -> None:
+        """Take note of the graph on which the owner's correction was found."""
+        probe, above = self.owner.correction.probe, _above(self.owner.kwinputs.values())
+        self.named = {key_of(node): node.var or node for node in above}
+        self.prior_probe, self.probed_priors = {}, None
+        if with_priors:
+            self.prior_probe = {name: self.named[name].value for name in _priors(above)} | probe
+            self.probed_priors = self._log_priors()
+
     def all_input_nodes(self) -> tuple[lsl.Node, ...]:
-        return tuple(fixed_sources(self.owner.kwinputs.values(), self.owner.correction.probe))
+        self._follow_new_names()
+        inputs = self.owner.kwinputs.values()
+        sources = fixed_sources(inputs, self.owner.correction.probe)
+        if self.probed_priors is not None:
+            for dist in _priors(_above(inputs)).values():
+                sources += fixed_sources([*dist.inputs, *dist.kwinputs.values()], self.prior_probe)
+        return tuple(dict.fromkeys(sources))
+
+    def _follow_new_names(self) -> None:
+        new = {old: item.name for old, item in self.named.items() if item.name != old}
+        present = {node.var or node for node in _above(self.owner.kwinputs.values())} if new else ()
+        if not (new := {old: name for old, name in new.items() if self.named[old] in present}):
+            return
+
+        def renamed(values: Any) -> Any:
+            return values and {new.get(name, name): value for name, value in values.items()}
+
+        correction = self.owner.correction
+        fields = {k: v for k, v in vars(correction).items() if isinstance(v, dict)}
+        del fields["probed_inputs"]
+        self.owner.correction = replace(correction, **{k: renamed(v) for k, v in fields.items()})
+        self.named, self.prior_probe = renamed(self.named), renamed(self.prior_probe)
+        self.probed_priors = renamed(self.probed_priors)
 
     def update(self) -> "WatchNode":
         self.state = lsl.NodeState(_Unchanged() if self._unchanged() else None, False)
@@ -40,11 +77,43 @@ class WatchNode(lsl.Node):
             return False
         with jax.core.eval_context():
             now = evaluate(self.owner.kwinputs, correction.probe, recompute=True)
-        return now.keys() == correction.probed_inputs.keys() and all(
-            np.shape(now[name]) == then.shape
-            and np.allclose(now[name], then, rtol=1e-5, atol=1e-6, equal_nan=True)
-            for name, then in correction.probed_inputs.items()
-        )
+            priors = None if self.probed_priors is None else self._log_priors()
+        return _alike(now, correction.probed_inputs) and _alike(priors, self.probed_priors)
+
+    def _log_priors(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, dist in _priors(_above(self.owner.kwinputs.values())).items():
+            if name not in self.prior_probe:
+                return {name: None}
+            prior = distribution_at(dist, self.prior_probe, recompute=True)
+            prior = prior if key_of(dist) == name else prior.distribution
+            found[name] = np.asarray(prior.log_prob(self.prior_probe[name]))
+        return found
+
+
+def _alike(now: Mapping[str, Any] | None, then: Mapping[str, np.ndarray] | None) -> bool:
+    now, then = now or {}, then or {}
+    return now.keys() == then.keys() and all(
+        np.shape(now[name]) == value.shape
+        and np.allclose(now[name], value, rtol=1e-5, atol=1e-6, equal_nan=True)
+        for name, value in then.items()
+    )
+
+
+def _above(nodes: Iterable[lsl.Node]) -> list[lsl.Node]:
+    """All that the nodes are calculated from, with their priors and what those depend on."""
+    above = upstream(nodes)
+    while new := {n.var.dist_node for n in above if n.var and n.var.dist_node} - set(above):
+        above = upstream([*above, *new])
+    return above
+
+
+def _priors(nodes: list[lsl.Node]) -> dict[str, lsl.Dist]:
+    """By variable. A transformed one keeps its name, so that a transform is no new prior."""
+    variables = {node.var for node in nodes if node.var and not node.var.observed}
+    originals = {var.bijected_var: var for var in variables if var.has_bijected_var}
+    priors = {originals.get(var, var).name: var.dist_node for var in variables if var.dist_node}
+    return dict(sorted(priors.items()))
 
 
 def stretched_position(

@@ -67,10 +67,10 @@ def evaluate(
     return {name: value_of(node) for name, node in nodes.items()}
 
 
-def distribution_at(dist: lsl.Dist, position: Mapping[str, Any]) -> Any:
+def distribution_at(dist: lsl.Dist, position: Mapping[str, Any], recompute: bool = False) -> Any:
     """The distribution object of a node if the variables in `position` had those values."""
-    args = evaluate({str(i): node for i, node in enumerate(dist.inputs)}, position)
-    return dist.distribution(*args.values(), **evaluate(dist.kwinputs, position))
+    args = evaluate({str(i): node for i, node in enumerate(dist.inputs)}, position, recompute)
+    return dist.distribution(*args.values(), **evaluate(dist.kwinputs, position, recompute))
 
 
 def is_sampled(var: lsl.Var) -> bool:

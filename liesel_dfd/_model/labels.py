@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from .._core.spaces import Labels
+from .._data.levels import shown_labels
 from .graph import upstream
 from .nodes import LossNode
 
@@ -14,7 +15,7 @@ def site_labels(node: LossNode) -> Labels:
     """The names of a node's sites, or their numbers if they have none."""
     sites = node.observations.codes.shape[1]
     if node.labels is not None and len(node.labels.names) == sites:
-        return node.labels
+        return shown_labels(node.labels, node.energy.space)
     return Labels.numbered(sites)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import liesel.model as lsl
 
+from .._jax.arrays import is_traced, unwrapped
+
 
 def value_as_given(var: lsl.Var) -> Any:
     """What the user passed to a variable that is being constructed; otherwise its value.
@@ -45,6 +47,35 @@ def guard_assignments(
     convert = var._convert.convert if isinstance(var._convert, _Guarded) else var._convert
     var.value_node._convert = _Guarded(guard, convert) if guard else convert
     var._convert = _Guarded(alone, convert) if alone else var.value_node._convert
+
+
+@dataclass(eq=False)
+class _Rehearsed:
+    node: lsl.Value
+    convert: Callable[[Any], Any]
+
+    def __call__(self, value: Any) -> Any:
+        value, model = self.convert(unwrapped(value)), self.node.model
+        if model is None or not model.auto_update or is_traced(value):
+            return value
+        if any(node.outdated for node in model.nodes.values()):
+            return value
+        before = {node: (node._value, node._outdated) for node in model.nodes.values()}
+        try:
+            self.node._value = value
+            for output in self.node.outputs:
+                output.flag_outdated()
+            model.update()
+        finally:
+            for node, state in before.items():
+                node._value, node._outdated = state
+        return value
+
+
+def rehearse_assignments(node: lsl.Value) -> None:
+    """Try each new value on the model first. Liesel keeps a value on which its update fails."""
+    if not isinstance(node._convert, _Rehearsed):
+        node._convert = _Rehearsed(node, node._convert)
 
 
 def forget(node: lsl.Node) -> None:

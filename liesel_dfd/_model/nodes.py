@@ -16,14 +16,15 @@ from .._core.losses import Loss
 from .._core.spaces import Labels, Space
 from .._core.summed_loss import SummedLoss
 from .._data.observations import Observations, as_numbers, check_same_coding, labels_of, observe
-from .._jax.arrays import float_type, is_traced
+from .._jax.arrays import float_type, is_traced, unwrapped
 from .calibrated import WatchNode, stretched_position
 from .data_node import DataNode
 from .graph import evaluate, is_sampled, upstream
-from .liesel_internals import forget, guard_assignments, value_as_given
+from .liesel_internals import forget, guard_assignments, rehearse_assignments, value_as_given
 from .neighbour_check import check_neighbours
 from .not_calibrated import NotCalibratedError, refuse_when_used
 from .predictive import Predictive
+from .sharing import check_shared_columns
 
 
 def _checked_temperature(value: Any) -> Any:
@@ -84,7 +85,7 @@ class LossNode(lsl.Dist):
         elif temperature is not None:
             inputs["temperature"] = lsl.Var.new_value(1.0 * _checked_temperature(temperature))
         super().__init__(Predictive, _name=_name)
-        self.set_inputs(**inputs)
+        self.set_inputs(**{name: unwrapped(value) for name, value in inputs.items()})
 
     @property
     def at(self) -> lsl.Node | None:
@@ -230,7 +231,7 @@ class LossNode(lsl.Dist):
         if self.correction is not None and not self._calibrated_on(self.observations):
             return (
                 f"The calibration of {self.title} is stale: its data, covariates or fixed inputs "
-                "have changed. Call dfd.calibrate(model) again."
+                "have changed, or a prior that it rests on. Call dfd.calibrate(model) again."
             )
         if self.correction is None and "temperature" not in self.kwinputs:
             return (
@@ -244,10 +245,12 @@ class LossNode(lsl.Dist):
         if message := self._why_not_ready():
             raise NotCalibratedError(message)
 
-    def set_correction(self, correction: Correction) -> None:
+    def set_correction(self, correction: Correction, with_priors: bool = False) -> None:
+        """`with_priors` if the correction depends on them, so that a new prior makes it stale."""
         assert self.model is not None
         self.correction = correction
         self._watch = self._watch or WatchNode(self, f"{self.name}_watch")
+        self._watch.remember(with_priors)
         self.model.update_graph()
 
     def update(self) -> "LossNode":
@@ -255,6 +258,10 @@ class LossNode(lsl.Dist):
         traced = seen is None or is_traced(inputs)
         if not traced:
             self._check_together(seen, inputs)
+            check_shared_columns(self)
+            for node in upstream(self.kwinputs.values()):
+                if isinstance(node, lsl.Value):
+                    rehearse_assignments(node)
         if message := self._why_not_ready():
             assert self.at is not None
             value = refuse_when_used(message, (inputs, self.at.value)) if traced else -np.inf

@@ -7,6 +7,8 @@ import liesel.model as lsl
 import numpy as np
 import tensorflow_probability.substrates.jax.distributions as tfd
 
+from .._core.spaces import Labels
+from .._data.observations import check_same_coding
 from .._families.base import Prior
 
 
@@ -34,5 +36,9 @@ class Parameters:
             given = given(prior.shape, name=name)
         named = labels is not None and isinstance(given, lsl.Var)
         if named and tuple(map(len, labels)) == np.shape(given.value):
+            for ours, theirs in zip(labels, given.info.get("labels", ()), strict=False):
+                check_same_coding(
+                    Labels(tuple(ours)), Labels(tuple(theirs)), "this response", repr(given.name)
+                )
             given.info["labels"] = labels
         return given

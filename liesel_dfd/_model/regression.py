@@ -1,19 +1,20 @@
 """An input that is calculated from covariates and an offset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import liesel.model as lsl
 import numpy as np
-import pandas as pd
 
 from .._core.spaces import Labels
+from .._data.alignment import Alignment
 from .._data.design import design_matrix
 from .._families.base import NO_OFFSET_ON_LABELS, Family, Prior, Regression
+from .covariates import Centred, covariates_variable, must_centre
 from .parameters import Parameters
-from .random_intercept import group_codes, random_intercept
+from .random_intercept import random_intercept
 
 # The prior sd of the change in the linear predictor over one sd of a covariate.
 _SLOPE_SCALE = 2.5
@@ -38,7 +39,7 @@ class _Predictor:
     own_axes: int
 
     def __call__(
-        self, intercept: Any, x: Any = None, slopes: Any = None, offset: Any = None
+        self, intercept: Any, x: Any = None, slopes: Any = None, offset: Any = None, **shown: Any
     ) -> Any:
         value = intercept if x is None else intercept + _linear(x, slopes, self.levels)
         if offset is None:
@@ -54,8 +55,8 @@ class _Centre:
     means: np.ndarray
     levels: int
 
-    def __call__(self, slopes: Any) -> Any:
-        return -_linear(self.means.astype(slopes.dtype), slopes, self.levels)
+    def __call__(self, slopes: Any, at_means: Any = 0.0) -> Any:
+        return at_means - _linear(self.means.astype(slopes.dtype), slopes, self.levels)
 
 
 @dataclass
@@ -65,7 +66,7 @@ class Predictors:
     family: Family
     y: np.ndarray
     labels: Labels
-    align: Callable[[Any, str], Any]
+    align: Alignment
     parameters: Parameters
 
     def make(
@@ -88,8 +89,8 @@ class Predictors:
         known: list[np.ndarray] = [np.zeros((len(self.y), 0))]
         if covariates is not None:
             x, names, table = self._design(covariates, regression.cells, f"{stem}covariates")
-            parts["x"] = lsl.Var.new_obs(x, name=f"{prefix}covariates")
-            parts["x"].info["table"] = table
+            far = must_centre(x, names, own_intercept=f"{stem}intercept" in parameters.given)
+            parts["x"] = covariates_variable(x, table, f"{prefix}covariates", far)
             known.append(x)
         if offset is not None:
             known.append(self._offset(offset, regression))
@@ -117,7 +118,17 @@ class Predictors:
                     f"`random_intercept`, and pass a calculated `{key}`."
                 )
             parts["offset"] = random_intercept(groups, parts.get("offset"), self.align, parameters)
-        intercept = parameters.make(f"{stem}intercept", prior, centre, axes)
+        if covariates is not None and far:
+            intercept = parameters.make(f"{stem}intercept_at_means", prior, 0.0, axes)
+            parts["x"] = lsl.Calc(Centred(flat.mean(0)), parts["x"])
+            # An input that the predictor ignores, so that it is part of the model and its tables.
+            at_zero = lsl.Var.new_calc(
+                centre.function, slopes, intercept, name=f"{prefix}intercept"
+            )
+            at_zero.info.update(intercept.info, set_through=intercept)
+            parts["shown"] = at_zero
+        else:
+            intercept = parameters.make(f"{stem}intercept", prior, centre, axes)
         function, name = _Predictor(levels, len(prior.shape)), parameters.prefix + key
         if regression.inverse_link is None:
             return lsl.Var.new_calc(function, intercept, **parts, name=name)
@@ -127,7 +138,8 @@ class Predictors:
     def _design(self, covariates: Any, cells: Any, what: str) -> tuple[np.ndarray, list[str], Any]:
         table = self.align(covariates, what) if cells is None else None
         x, names = design_matrix(table) if cells is None else _images(covariates, cells)
-        return x, list(names), table.copy() if isinstance(table, pd.DataFrame | pd.Series) else None
+        self.align.check_not_circular(x, names)
+        return x, list(names), table
 
     def _offset(self, offset: Any, regression: Regression) -> np.ndarray:
         if regression.no_offset:
@@ -139,6 +151,7 @@ class Predictors:
                 f"`offset` must hold one finite number for each row, but has shape "
                 f"{values.shape} and {np.sum(~np.isfinite(values))} values that are not finite."
             )
+        self.align.check_not_circular(values[:, None], ["offset"])
         return values
 
 
@@ -157,27 +170,3 @@ def _images(covariates: Any, cells: Any) -> tuple[np.ndarray, tuple[str, ...]]:
     x = np.full((*kept.shape, len(names)), matrix.mean(0))
     x[kept] = matrix
     return x, names
-
-
-def as_new_value(var: lsl.Var, value: Any) -> np.ndarray:
-    """New data for a variable. A frame of covariates is coded as the model's own were."""
-    if "groups" in var.info:
-        return group_codes(var, value)
-    if hasattr(var, "mapping") and np.asarray(value).dtype.kind not in "iu":
-        # A categorical variable of liesel_gam.
-        return np.asarray(var.mapping.labels_to_codes(value))
-    table = var.info.get("table")
-    if table is None or not isinstance(value, pd.DataFrame | pd.Series | Mapping):
-        return np.asarray(value)
-    old, new = pd.DataFrame(table), pd.DataFrame(value)
-    if missing := [column for column in old.columns if column not in new.columns]:
-        raise ValueError(f"The new covariates lack the columns {missing}; got {list(new.columns)}.")
-    both = pd.concat([old, new[old.columns]], ignore_index=True)
-    categories = {k: dtype for k, dtype in old.dtypes.items() if dtype == "category"}
-    x, names = design_matrix(both.astype(categories))
-    if names != design_matrix(old)[1]:
-        raise ValueError(
-            f"The new covariates have levels that the model has not seen: they code to {names}, "
-            f"but the model has {design_matrix(old)[1]}."
-        )
-    return x[len(old) :]

@@ -1,14 +1,14 @@
 """`response`: a ready observed variable for a family, with stated priors and a safe loss."""
 
-from functools import partial
 from typing import Any
 
 import liesel.model as lsl
 import numpy as np
 
 from .._core.spaces import Binary, Labels, Space
-from .._data.alignment import aligned
+from .._data.alignment import Alignment, aligned_input
 from .._data.encode import Encoded, encode
+from .._data.levels import check_scales_are_used, shown_labels
 from .._data.observations import as_numbers, labels_of, observe
 from .._families.base import Family
 from .._jax.progress import progress
@@ -102,14 +102,15 @@ def response(
     y, labels = _read(family, data)
     codes = observe(y, family, labels).codes
     _check_inputs(family, y.shape[1:], inputs, covariates, offset, random_intercept)
-    parameters = Parameters(
-        "" if name == "y" else f"{name}_", dict(inputs), family.priors(codes.reshape(y.shape))
-    )
-    sites, align = (
-        labels or Labels.numbered(codes.shape[1]),
-        partial(aligned, data=data, count=len(y)),
-    )
-    predictors = Predictors(family, codes.reshape(y.shape), sites, align, parameters)
+    align = Alignment(data, len(y), codes if family.kind and family.coupling_name else None)
+    sites = labels or Labels.numbered(codes.shape[1])
+    given = {
+        key: value if key.endswith("covariates") else aligned_input(value, key, sites.names, align)
+        for key, value in inputs.items()
+    }
+    y_codes, shown = codes.reshape(y.shape), shown_labels(sites, family.space)
+    parameters = Parameters("" if name == "y" else f"{name}_", given, family.priors(y_codes))
+    predictors = Predictors(family, y_codes, shown, align, parameters)
     values: dict[str, Any] = {}
     if any(part is not None for part in (covariates, offset, random_intercept)):
         regression = family.regression(y.shape[1:])
@@ -179,4 +180,13 @@ def _read(family: Family, data: Any) -> tuple[np.ndarray, Labels | None]:
             f"{type(family).__name__} needs ordered levels, but the table was coded as "
             f'{encoded.space!r}. Give the order: dfd.encode(frame, kind="ordinal", levels=[...]).'
         )
+    for name, own, levels in zip(encoded.names, encoded.kinds, encoded.levels or (), strict=False):
+        fits = own == kind or (len(levels) == 2 and kind != "categorical")
+        if kind and not fits and len(set(encoded.kinds)) > 1:
+            raise ValueError(
+                f"{type(family).__name__} needs {kind} columns, but {name!r} is {own}. Make it a "
+                "covariate, or split it into 0/1 columns."
+            )
+    if kind == "ordinal" and encoded.space.labels is not None:
+        check_scales_are_used(encoded.values, encoded.space.labels, family.space.highest)
     return family.arrange(encoded.values), encoded.space.labels

@@ -99,6 +99,12 @@ def flat_draws(node: LossNode, samples: Any) -> tuple[dict[str, np.ndarray], tup
         raise ValueError(
             f"None of the samples {sorted(posterior)} feeds {node.title}. Are they from this model?"
         )
+    for var in (n.var for n in above if n.var and n.var.name in posterior):
+        if (source := var.info.get("set_through")) and source.name not in posterior:
+            raise ValueError(
+                f"This model calculates {var.name!r} from {source.name!r}, because a covariate "
+                f"lies far from zero. Give {source.name!r} in its place."
+            )
     unknown = sorted(posterior.keys() - node.model.vars.keys() - node.model.nodes.keys())
     absent = {key_of(n) for n in above if n.var and n.var.strong and n.var.parameter} - {*current}
     if unknown and absent:

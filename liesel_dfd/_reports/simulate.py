@@ -6,15 +6,17 @@ from typing import Any
 import jax
 import liesel.model as lsl
 import numpy as np
+from jax.experimental import checkify
 
 from .._core.simulator import Simulator
-from .._data.observations import observe
+from .._data.columns import as_frame
+from .._data.observations import check_same_coding, labels_of, observe
 from .._jax.arrays import as_key
 from .._jax.memory import require_memory
+from .._model.covariates import as_new_value
 from .._model.graph import is_sampled, key_of, upstream
 from .._model.nodes import LossNode, loss_node_of
 from .._model.random_intercept import with_new_groups
-from .._model.regression import as_new_value
 from .draws import flat_draws, posterior_of, takes_fit, typed_like
 
 
@@ -25,7 +27,7 @@ def simulate(
     *,
     seed: Any,
     draws: int = 100,
-    newdata: Mapping[str, Any] | None = None,
+    newdata: Any = None,
     rows: int | None = None,
     sweeps: int | None = None,
 ) -> np.ndarray:
@@ -46,7 +48,7 @@ def simulate(
     draws
         The number of data sets.
     newdata
-        New values of covariates or other fixed variables, by name. Under
+        A frame of new covariates, or new values of any fixed variables by name. Under
         ``"random_intercept"`` go group labels: a new group gets a fresh effect in each data set.
         On `FixedTotal`, new rows under the observed variable's name give new totals.
     rows
@@ -76,7 +78,7 @@ def simulate(
             raise ValueError(f"`{option}` must be a positive whole number, but got {value!r}.")
     node = loss_node_of(target)
     prior_key, key = jax.random.split(as_key(seed))
-    fixed, template = _new_data(node, newdata or {})
+    fixed, template = _new_data(node, {} if newdata is None else newdata)
     samples = _prior_draws(node, prior_key, draws) if samples is None else samples
     varying = flat_draws(node, samples)[0]
     if clash := sorted(fixed.keys() & varying.keys()):
@@ -112,17 +114,25 @@ def simulate(
     return y.astype(np.int32, copy=False).reshape(draws, count, *seen.site_shape)
 
 
-def _new_data(node: LossNode, newdata: Mapping[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
+def _new_data(node: LossNode, newdata: Any) -> tuple[dict[str, Any], np.ndarray]:
     known = {key_of(n): n.var for n in upstream(node.energy_inputs.values()) if n.var}
     fixed, template = {}, node.observations.codes
+    if not isinstance(newdata, Mapping):
+        newdata = _from_frame(known, newdata)
     for name, value in newdata.items():
         if name == key_of(node):
+            check_same_coding(labels_of(value), node.labels)
             template = observe(value, node.energy, node.labels).codes
             continue
         if name not in known:
             listed = sorted(k for k in known if not k.startswith("_"))
             raise ValueError(f"`newdata` names {name!r}, but {node.title} depends on {listed}.")
         old, new = np.asarray(known[name].value), as_new_value(known[name], value)
+        if new.dtype.kind not in "biuf":
+            raise ValueError(
+                f"`newdata[{name!r}]` must hold numbers like the model's own, but holds "
+                f"{new.ravel()[:1].tolist()[0]!r}. Give groups as the codes that the model has."
+            )
         if new.ndim != old.ndim or new.shape[1:] != old.shape[1:] or not np.isfinite(new).all():
             raise ValueError(
                 f"`newdata[{name!r}]` must be finite, and like the old value of shape {old.shape} "
@@ -132,15 +142,39 @@ def _new_data(node: LossNode, newdata: Mapping[str, Any]) -> tuple[dict[str, Any
     return fixed, template
 
 
+def _from_frame(known: Mapping[str, lsl.Var], table: Any) -> dict[str, Any]:
+    """The frame for each variable of covariates, and its columns for those that they name."""
+    frame = as_frame(table, prefix="x")
+    found = {name: frame for name, var in known.items() if "table" in var.info}
+    found |= {name: frame[name] for name in frame if name in known and known[name].observed}
+    lacking = sorted(name for name, var in known.items() if var.observed and name not in found)
+    if lacking or not found:
+        raise ValueError(
+            f"`newdata` has the columns {list(frame.columns)}, but the model "
+            f"{f'also needs {lacking}' if lacking else 'has no covariates'}. Give each variable a "
+            "column of its name, or pass a dict of values by variable name."
+        )
+    return found
+
+
 def _inputs_at(node: LossNode, fixed: dict[str, Any]) -> dict[str, Any]:
     try:
-        return node.input_values(fixed)
+        # JAX would give a group past the last one the last one's effect.
+        checked = checkify.checkify(lambda: node.input_values(fixed), checkify.index_checks)
+        outside = checked()[0].get() if fixed else None
+        inputs = node.input_values(fixed)
     except (TypeError, ValueError) as error:
         shapes = {name: value.shape for name, value in fixed.items()}
         raise ValueError(
             f"The inputs of {node.title} cannot be calculated from `newdata` of shapes {shapes}: "
             f"{error}\nGive new values for every variable that runs over rows, offsets too."
         ) from error
+    if outside:
+        raise ValueError(
+            f"`newdata` has a group that the model has no effect for: {outside.strip()} Give only "
+            "groups that were fitted."
+        )
+    return inputs
 
 
 def _prior_draws(node: LossNode, key: jax.Array, draws: int) -> dict[str, Any] | None:

@@ -115,6 +115,8 @@ def plot_network(
 def _points(positions: Mapping[str, Any], sites: tuple[str, ...]) -> np.ndarray:
     """The given positions, scaled into the square from -1 to 1."""
     by_name = {str(name): point for name, point in dict(positions).items()}
+    # The site TP53[WT] is also known by its column's name.
+    sites = tuple(name if name in by_name else name.rsplit("[", 1)[0] for name in sites)
     if bad := [name for name in sites if np.shape(by_name.get(name, ())) != (2,)]:
         raise ValueError(f"`positions` needs a point (x, y) for every site, but lacks {bad[:8]}.")
     points = np.array([by_name[name] for name in sites], float)
