@@ -1,5 +1,6 @@
 """Data, models and a sampler call that several test files share."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -28,6 +29,21 @@ def slow_except(values, *fast):
     """Cases of one test argument, of which only `fast` are in the fast suite."""
     assert set(fast) <= set(values)
     return [pytest.param(v, marks=() if v in fast else pytest.mark.slow) for v in values]
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def normal(name, shape=(), scale=2.5):

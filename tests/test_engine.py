@@ -1,6 +1,5 @@
 """`dfd.LieselMCMC` as a drop-in for Goose's own."""
 
-import contextlib
 import json
 import os
 import socket
@@ -14,25 +13,10 @@ import liesel.model as lsl
 import numpy as np
 import pytest
 import tensorflow_probability.substrates.jax.distributions as tfd
-from helpers import coin_flips, coin_model, fit, ising_rows, normal, run
+from helpers import coin_flips, coin_model, compilations, fit, ising_rows, normal, run
 from workloads import build
 
 import liesel_dfd as dfd
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pandas as pd
 
 from .._core.energy import Energy, Layout
 from .._core.spaces import Labels
-from .._jax.program import digest
+from .._jax.fingerprint import digest
 from .columns import as_pandas, preview
 
 _RECODE = "For other codings, or to drop incomplete rows, use dfd.encode."

@@ -14,8 +14,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from .._jax.arrays import put
+from .._jax.fingerprint import digest
 from .._jax.memory import require_memory
-from .._jax.program import compiled, digest
+from .._jax.program import compiled
 from .._jax.progress import progress
 from .._model.graph import fixed_sources, is_sampled, key_of
 from .._model.nodes import LossNode, loss_nodes

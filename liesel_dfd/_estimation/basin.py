@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg
 
 from .._data.observations import site_name
-from .._jax.program import digest
+from .._jax.fingerprint import digest
 from .._model.graph import fixed_sources, is_sampled, key_of
 from .._model.nodes import LossNode
 from .cut import Cut, find_cut
