@@ -21,6 +21,7 @@ from .._jax.progress import progress
 from .._model.graph import evaluate
 from .._model.nodes import LossNode, loss_nodes
 from .bootstrap import bootstrap_temperature
+from .rare_counts import require_coverage
 from .sandwich import sandwich
 from .stretch import Axes, axes_of, stretched
 
@@ -176,6 +177,8 @@ def _calibrate_node(
             f"{moved_most(cut, start, fit.x)}. Use a bounded loss with the default method."
         )
     best = fit.x if fit is not None and fit.converged else start.x
+    if check:
+        require_coverage(surface, best, seed)
     plain = _plain_correction(node, cut, best)
 
     if method == "scalar":

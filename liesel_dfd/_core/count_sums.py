@@ -30,14 +30,14 @@ _OTHER_ROWS = 8
 _SHARPEST = 1.0
 
 
-def spread_nodes(length: jax.Array, size: int, head: int) -> tuple[jax.Array, jax.Array]:
+def spread_nodes(length: AnyArray, size: int, head: int) -> tuple[AnyArray, AnyArray]:
     """`size` nodes from 0 to at least `length`, along a new first axis, and their weights.
 
     They stay one apart until shortly before node number `head`.
     """
     number = np.arange(size).reshape(-1, *[1] * length.ndim)
     beyond, dtype = (number - head) / _EASING, length.dtype
-    extra = jnp.maximum((length - head) / (size - 1 - head) - 1, 0)
+    extra = ((length - head) / (size - 1 - head) - 1).clip(0)
     nodes = number.astype(dtype) + extra * (_EASING * np.logaddexp(0, beyond)).astype(dtype)
     return nodes, 1 + extra * special.expit(beyond).astype(dtype)
 
