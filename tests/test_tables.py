@@ -179,3 +179,10 @@ def test_edges_need_drawn_couplings(coupling, message):
     model = network(coupling=coupling)
     with pytest.raises(ValueError, match=message):
         dfd.edges(model, noise(model))
+
+
+def test_a_lone_chain_that_drifts_has_a_large_rhat():
+    draws = np.random.default_rng(0).normal(size=(1, 201, 6))
+    draws[..., 0] += np.linspace(0, 5, 201)
+    rhat = dfd.summary(network(), {"coupling": draws})["rhat"].to_numpy()
+    assert rhat[0] > 1.2 and rhat[1:].max() < 1.05

@@ -44,7 +44,7 @@ def require_coverage(surface: Surface, x: np.ndarray, seed: int) -> None:
         shift = jnp.maximum(counts, 0).reshape(-1, 1, 1) - y[site]
         return node.energy.log_ratios(y, shift, site, inputs, layout).reshape(*counts.shape, -1)
 
-    for site in np.flatnonzero(np.sum(codes == 0, axis=0) < _ENOUGH_ZEROS):
+    for site in np.flatnonzero(np.sum(codes == 0, axis=0) < _ENOUGH_ZEROS).tolist():
         counts, weights = _values(codes[:, site])
         with jax.enable_x64():
             arguments = counts + _AROUND, np.array([site])
@@ -104,9 +104,9 @@ def coverage(
     errors = (scores - chances @ scores) @ np.linalg.pinv(hessian, 1e-10)
 
     # A data set is a sum of batches of rows, drawn from a pool so that large ones cost no more.
-    batches = min(size, 64)
+    batches = size if size < 512 else 128
     drawn = errors[
-        rng.choice(len(kept), (2**20 * batches // size + 64, size // batches), p=chances)
+        rng.choice(len(kept), (2**20 * batches // size + 64, round(size / batches)), p=chances)
     ]
     pool = np.hstack([drawn.sum(1), np.square(drawn).sum(1)])
     total, squares = np.split(rng.choice(pool, (_REPLICATES, batches)).sum(1), 2, axis=1)

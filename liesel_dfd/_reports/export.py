@@ -1,5 +1,6 @@
 """`to_arviz`: the posterior, the data, predictive draws and sampler statistics as a DataTree."""
 
+import logging
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +15,16 @@ from .._model.labels import site_labels
 from .._model.nodes import LossNode, loss_node_of
 from .check_statistics import kept_sites
 from .draws import takes_fit
+from .pointwise import pointwise_loss
 from .posterior import Posterior
 from .simulate import simulate
 
 if TYPE_CHECKING:
     import xarray as xr
 
+logger = logging.getLogger(__name__)
+
+_MOST_LOG_LIKELIHOODS = 250_000_000
 # Goose's names for what a kernel reports, and ArviZ's.
 _SAMPLE_STATS = {
     "divergent": "diverging",
@@ -43,8 +48,9 @@ def to_arviz(
     """The results in ArviZ's format, with the data's names as coordinates.
 
     The groups are ``posterior``, ``observed_data``, ``posterior_predictive`` and, for sampling
-    results, ``sample_stats``. There is no ``log_likelihood``: a loss is not one, and `az.loo`
-    would mislead. Use `cross_validate`.
+    results, ``sample_stats``. Where the loss is the whole likelihood, as `Pseudolikelihood` is with
+    one site or independent sites, ``log_likelihood`` has an entry for each row, so that `az.loo`
+    and `az.compare` work. Elsewhere they would mislead, and it is left out: use `cross_validate`.
 
     Parameters
     ----------
@@ -83,6 +89,16 @@ def to_arviz(
             key_of(node): dimensions.data(node, node.observations.codes, {}) for node in nodes
         },
     }
+    # Of a model with other data too, a part of the likelihood would pass for the whole.
+    others = [
+        v for v in posterior.model.observed.values() if v.has_dist and v.dist_node not in nodes
+    ]
+    if all(map(_is_likelihood, nodes)) and not (others and isinstance(target, lsl.Model)):
+        groups["log_likelihood"] = {
+            key_of(node): dimensions.array(key_of(node), losses, None, coords)
+            for node in nodes
+            if (losses := _log_likelihood(node, posterior)) is not None
+        }
     if draws:
         count = min(-(-draws // chains), length)
         kept = np.arange(count) * length // count
@@ -108,6 +124,28 @@ def to_arviz(
 def _without_slashes(data: "xr.Dataset") -> "xr.Dataset":
     """A tree reads a slash in a name as a path, so the look-alike division slash replaces it."""
     return data.rename({k: str(k).replace("/", "∕") for k in data.variables if "/" in str(k)})
+
+
+def _is_likelihood(node: LossNode) -> bool:
+    inputs = node.input_values()
+    return node.total(node.observations, inputs, corrected=False).table.is_likelihood(inputs)
+
+
+def _log_likelihood(node: LossNode, posterior: Posterior) -> np.ndarray | None:
+    """Each row's at each draw; None if the draws do not give it, or it is too large to hold."""
+    inputs, size = (
+        node.energy_inputs.values(),
+        np.prod(posterior.leading) * len(node.observations.codes),
+    )
+    if posterior.missing(inputs) or not any(map(posterior.sources, inputs)):
+        return None
+    if size > _MOST_LOG_LIKELIHOODS:
+        logger.warning(
+            f"The log_likelihood of {node.title} is left out: it has {size:,} entries. "
+            "Pass fewer draws."
+        )
+        return None
+    return -pointwise_loss(node.var, posterior.draws)
 
 
 class _Dimensions:

@@ -35,8 +35,11 @@ def convergence(draws: np.ndarray) -> Columns:
     ess, rhat = np.full((2, len(draws)), np.nan)
     if len(moving := _moving(draws)):
         ess[moving] = az.ess(draws[moving].astype(float), chain_axis=1, draw_axis=2)
+        # ArviZ needs two chains, so a lone chain gives its halves.
+        half = draws.shape[2] // 2
+        chains = draws if draws.shape[1] > 1 else draws[..., : 2 * half].reshape(-1, 2, half)
         with np.errstate(divide="ignore", invalid="ignore"):
-            rhat[moving] = az.rhat(draws[moving].astype(float), chain_axis=1, draw_axis=2)
+            rhat[moving] = az.rhat(chains[moving].astype(float), chain_axis=1, draw_axis=2)
     return {"ess": ess, "rhat": rhat}
 
 
