@@ -85,6 +85,15 @@ class Chains(NamedTuple):
         ]
         return self._replace(epochs=tuple(epoch for epoch in epochs if epoch.config.duration))
 
+    def merged(self) -> "Chains":
+        """With one posterior epoch, whose draws Goose can return without joining them."""
+        if not self.draws:
+            return self
+        posterior = self._posterior()
+        parts = tuple(part for epoch in posterior for part in epoch.parts)
+        whole = Epoch(replace(posterior[0].config, duration=self.draws), parts, self.draws, True)
+        return self._replace(epochs=(*self.epochs[: -len(posterior)], whole))
+
     def results(self, kernels: dict[str, tuple[type, Sequence[str]]]) -> gs.SamplingResults:
         """`kernels` holds the class and position keys of each, by its identifier."""
         columns: list[Any] = [EpochChainManager() for _ in Record._fields]
@@ -93,7 +102,7 @@ class Chains(NamedTuple):
                 for column, values in zip(columns, joined(epoch.parts), strict=True):
                     column.advance_epoch(replace(epoch.config, duration=epoch.done))
                     if values:
-                        column.append(values)
+                        column.append(jax.device_put(values))
         tuning: ListChain = ListChain()
         if self.tuning:
             tuning.append(joined(self.tuning))

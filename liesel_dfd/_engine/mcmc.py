@@ -218,7 +218,7 @@ class _Builder(gs.EngineBuilder):
         state = shared[node.data_node.name]
         seen, inputs = state.value, node.input_values()
         plain = total = node.total(seen, inputs)
-        size = plain.table.counts.sum() * plain.table.layout.sites * node.temperature
+        size = plain.table.counts.sum() * plain.table.layout.sites * float(node.temperature)
         if centre is not None and size > _LARGE_LOG_PROB:
             losses = compiled(lambda at: plain.unit_losses(node.loss_inputs(at))[0], centre)(centre)
             total = replace(total, offset=np.nan_to_num(np.asarray(losses), posinf=0, neginf=0))

@@ -51,7 +51,8 @@ class Fit(Analysis):
         run = self._run
         assert run.chains is not None
         if self._results[0] is not run.chains:
-            results = run.chains.results(run.kernels)
+            with jax.enable_x64(run.x64):
+                results = run.chains.merged().results(run.kernels)
             vars(results)["model_signature"] = run.signature
             self._results = run.chains, results
         vars(self._results[1])["not_converged"] = "" if self.converged else self.verdict
