@@ -5,11 +5,15 @@ its modules, so stand-ins for the modules of format 1 are in place when a pickle
 """
 
 import sys
+from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import jax
+
 from ._families.cmp import CMP
+from ._kernels.attach_nuts import Block
 
 
 class _CMPOnRate(CMP):
@@ -34,14 +38,17 @@ _FORMAT_1 = {
     },
     "_hidden_nodes": {"_model.data_node": "DataNode", "_model.calibrated": "WatchNode _Unchanged"},
     "_inference": {},
-    "_inference.attach": {"_kernels.attach_nuts": "Block Jitter build_kernel"},
+    "_inference.attach": {
+        "_kernels.attach_nuts": "Jitter build_kernel",
+        "_migrations": "Block=_Block",
+    },
     "_inference.calibrate": {"_calibration.calibrate": "Calibration"},
     "_inference.conjugate": {"_kernels.conjugate": "ConjugateGibbsKernel"},
     "_inference.flips": {"_kernels.flips": "Lines"},
     "_inference.gibbs": {"_kernels.gibbs": "CheckedGibbsKernel"},
     "_inference.metric": {"_kernels.metric": "Metric"},
     "_inference.minimize": {"_estimation.point_estimate": "Estimate"},
-    "_inference.nuts": {"_kernels.nuts": "NUTSKernel NUTSState"},
+    "_inference.nuts": {"_kernels.nuts": "NUTSKernel", "_migrations": "NUTSState=_NUTSState"},
     "_log_q": {"_core.log_q": "LogQ"},
     "_nodes": {
         "_model.nodes": "LossNode _checked_temperature",
@@ -59,6 +66,32 @@ _FORMAT_1 = {
     },
     "_spaces": {"_core.spaces": "Binary Categorical Counts Cyclic FixedTotal Labels Ordinal"},
 }
+
+
+class _Block(Block):
+    """Format 1 could ask NUTS for several transitions to a draw, which only thinned the chain."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = {k: v for k, v in state["options"].items() if k != "transitions_per_draw"}
+        vars(self).update(state, options=options)
+
+
+@dataclass
+class _NUTSState:
+    """A recorded state of the NUTS kernel of format 1, which was a named tuple."""
+
+    metric: Any
+    averaging: Any
+    draws: Any
+    slopes: Any
+
+    def __new__(cls, *fields: Any, **named: Any) -> "_NUTSState":
+        state = super().__new__(cls)
+        vars(state).update(zip(cls.__annotations__, fields, strict=False))
+        return state
+
+
+jax.tree_util.register_dataclass(_NUTSState)
 
 
 def _stand_in(path: str, homes: dict[str, str]) -> None:

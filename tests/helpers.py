@@ -86,7 +86,7 @@ def ising_rows(rng, field, coupling, rows, sweeps=60):
 
 
 def run(model, engine=dfd.LieselMCMC, **options):
-    options = {"seed": 1, "num_chains": 4, "adaptation": 500, "posterior": 500} | options
+    options = {"seed": 1, "num_chains": 4, "adaptation": 500, "posterior": 1000} | options
     return engine(model).run_for_epochs(show_progress=False, **options)
 
 

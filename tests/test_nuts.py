@@ -44,7 +44,7 @@ def test_scales_far_apart_need_few_steps(engine):
     scales = {"c": 1e-4, "a": 10.0, "b": 0.1}
     model = lsl.Model([normal(name, scale=scale) for name, scale in scales.items()])
     # A wrong start shows that adaptation finds the scales too.
-    dfd.attach_nuts(model, transitions_per_draw=1, initial_inverse_mass_matrix=np.full(3, 1e-3))
+    dfd.attach_nuts(model, initial_inverse_mass_matrix=np.full(3, 1e-3))
     results = run(model, engine)
     for name, scale in scales.items():
         assert results.get_posterior_samples()[name].std() == pytest.approx(scale, rel=0.1)
@@ -119,6 +119,20 @@ def test_specs_are_kept_and_parameters_without_a_prior_stay_fixed():
     assert draws["own"].std() == pytest.approx(2.5, rel=0.15)
 
 
+@pytest.mark.parametrize("engine", slow_except([gs.LieselMCMC, dfd.LieselMCMC], dfd.LieselMCMC))
+def test_warmup_states_and_energies_are_recorded(engine):
+    model = lsl.Model([normal("x", 3, 10.0)])
+    dfd.attach_nuts(model)
+    results = run(model, engine, adaptation=100, store_kernel_states=True)
+    (state,) = results.get_warmup_kernel_states().values()
+    np.testing.assert_allclose(state["metric"].scale[:, -1], 10, rtol=0.05)
+    (info,) = results.get_posterior_transition_infos().values()
+    potential = -tfd.Normal(0.0, 10.0).log_prob(results.get_posterior_samples()["x"]).sum(-1)
+    assert np.min(info.energy - potential) > 0
+    assert np.mean(info.energy - potential) == pytest.approx(3 / 2, rel=0.08)
+
+
+@pytest.mark.slow
 def test_a_saved_model_samples_as_the_original_does():
     model, file = coin_model(temperature=0.1), io.BytesIO()
     dfd.attach_nuts(model)
@@ -174,7 +188,7 @@ def test_float64():
         (lambda: parameter("k", 1.0, tfd.Poisson, 2.0), {}, "discrete"),
         (lambda: lsl.Var.new_param(1.0, name="k"), {}, "No parameter"),
         (lambda: normal("k"), {"tree_depth": 3}, "Unknown kernel options"),
-        (lambda: normal("k"), {"transitions_per_draw": 0}, "positive whole number"),
+        (lambda: normal("k"), {"max_treedepth": 0}, "positive whole number"),
     ],
 )
 def test_refusals(make, options, message):

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from .._jax.arrays import AnyArray, float_type, put
 from .._jax.batches import sum_in_batches
+from .._jax.precision import in_float64
 from .._jax.program import Program, run, stage
 from .correction import Correction, Stretch
 from .energy import Energy, Inputs, Layout
@@ -38,6 +39,8 @@ class SummedLoss:
     """A calibration that acts on the log-ratios."""
     offset: AnyArray = None
     """Subtracted from each unit's loss, to keep a large sum accurate in float32."""
+    wide: "SummedLoss | None" = None
+    """The same sum in float64, where float32 would make it rough."""
     mesh: Mesh | None = None
     """Devices that each hold a share of the rows."""
 
@@ -140,6 +143,8 @@ class SummedLoss:
 
     def _evaluate(self, inputs: Inputs, temperature: jax.Array) -> tuple[jax.Array, jax.Array]:
         total, finite = (self._sum if self.mesh is None else self._sum_over_devices)(inputs)
+        if (wide := self.wide) is not None:
+            total = in_float64(lambda x: wide._sum(x)[0], lambda x: self._sum(x)[0], inputs)
         log_prob = -temperature * total
         # NUTS would move to +inf and stay there.
         log_prob = jnp.where(jnp.isfinite(log_prob) & (temperature > 0), log_prob, -jnp.inf)

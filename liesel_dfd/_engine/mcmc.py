@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,8 @@ from jax.sharding import Mesh
 from .._jax.arrays import put
 from .._jax.fingerprint import digest
 from .._jax.memory import require_memory
-from .._jax.program import compiled
 from .._jax.progress import progress
+from .._model.centring import centred, with_total
 from .._model.graph import fixed_sources, is_sampled, key_of
 from .._model.nodes import LossNode, loss_nodes
 from .._model.signature import difference, signature_of
@@ -220,8 +220,7 @@ class _Builder(gs.EngineBuilder):
         plain = total = node.total(seen, inputs)
         size = plain.table.counts.sum() * plain.table.layout.sites * float(node.temperature)
         if centre is not None and size > _LARGE_LOG_PROB:
-            losses = compiled(lambda at: plain.unit_losses(node.loss_inputs(at))[0], centre)(centre)
-            total = replace(total, offset=np.nan_to_num(np.asarray(losses), posinf=0, neginf=0))
+            total = centred(node, plain, centre)
         if mesh is not None and total.table.terms is None and total.stretch is None:
             total = total.split_over(mesh)
             per_row = [node.kwinputs[name] for name in total.table.layout.per_row]
@@ -229,7 +228,5 @@ class _Builder(gs.EngineBuilder):
                 value = shared[source.name].value
                 if source.var and source.var.observed and np.shape(value)[:1] == total.weight.shape:
                     shared[source.name] = lsl.NodeState(put(value, mesh, 0), False)
-        if total is not plain:
-            derived = {k: total if v is plain else v for k, v in seen.derived.items()}
-            shared[node.data_node.name] = state._replace(value=replace(seen, derived=derived))
+        shared[node.data_node.name] = with_total(state, plain, total)
         return total.mesh is not None

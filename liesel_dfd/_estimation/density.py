@@ -49,6 +49,7 @@ class Density:
         model: lsl.Model,
         space: Unconstrained,
         log_density: Callable[[dict[str, Any], Any], jax.Array],
+        state: dict[str, Any] | None = None,
     ) -> None:
         """`log_density` takes a model state and the log-determinant of the constraining map."""
         self.size, self._work = space.size, numbers_read(model) * space.size
@@ -57,7 +58,7 @@ class Density:
 
         def negative(vector: jax.Array, space: Unconstrained) -> tuple[jax.Array, Any]:
             position, log_det = space.position(vector)
-            return -log_density(model.update_state(position), log_det), position
+            return -log_density(model.update_state(position, state), log_det), position
 
         def everything(vector: jax.Array, position: Mapping[str, Any], tuning: Any) -> Any:
             tuned = replace(space, tuning=tuning)

@@ -13,20 +13,15 @@ import numpy as np
 from tensorflow_probability.substrates.jax import tf2jax
 
 from .._estimation.basin import checked_minima
-from .._estimation.density import numbers_read
 from .._estimation.hierarchy import levels_of
 from .._estimation.unconstrained import Unconstrained
 from .._jax.arrays import is_traced
 from .._jax.progress import progress
 from .._model.graph import upstream
 from .._model.nodes import LossNode, loss_nodes
-from .._model.supports import has_moving_support, is_box, is_discrete, own_scale
+from .._model.supports import has_moving_support, is_box, is_discrete, own_scale, transformed
 from .nuts import NUTSKernel
 from .starts import Start, find_start
-
-# Up to this many numbers in a gradient, a run is bound by compilation and not by transitions.
-_CHEAP_GRADIENT = 2e4
-_MODERATE_GRADIENT = 1e5
 
 
 @dataclass(eq=False)
@@ -66,11 +61,8 @@ def build_kernel(position_keys: Sequence[str], block: Block) -> NUTSKernel:
     model = next(var.model for var in block.variables if var.model is not None)
     variables = block.variables = [model.vars[name] for name in position_keys]
     start = block.prepare(model)
-    work = numbers_read(model)
-    repeats = 4 if work <= _CHEAP_GRADIENT else 2 if work <= _MODERATE_GRADIENT else 1
-    options = {"transitions_per_draw": repeats, **block.options}
     reported = [var.name for var in map(own_scale, variables) if var is not None]
-    return NUTSKernel([*start.space.shapes, *reported], start.space, start.metric, **options)
+    return NUTSKernel([*start.space.shapes, *reported], start, **block.options)
 
 
 def _between(points: np.ndarray, seeds: np.ndarray) -> np.ndarray:
@@ -128,8 +120,7 @@ def attach_nuts(
         Goose runs kernels by ascending order.
     **kernel_kwargs
         The options of `gs.NUTSKernel`, such as ``da_target_accept`` and ``max_treedepth``;
-        ``mm_diag`` is False by default. ``transitions_per_draw`` sets how many transitions
-        make one posterior draw: by default 4, 2 or 1, as gradients get dearer.
+        ``mm_diag`` is False by default.
 
     Examples
     --------
@@ -164,7 +155,7 @@ def attach_nuts(
     block = Block(variables, check, kernel_kwargs)
     if model is not None:
         block.estimates(model)
-    block.variables = [var.transform() if has_moving_support(var) else var for var in variables]
+    block.variables = [transformed(var) if has_moving_support(var) else var for var in variables]
     arguments, group = {"block": block}, f"_dfd_nuts:{uuid.uuid4().hex}"
     for var in block.variables:
         jitter: Any = Jitter(block, var)
@@ -184,12 +175,10 @@ def _to_sample(var: Any) -> lsl.Var:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    known = {*inspect.signature(gs.NUTSKernel).parameters, "transitions_per_draw"}
-    known.discard("position_keys")
+    known = set(inspect.signature(gs.NUTSKernel).parameters) - {"position_keys"}
     if unknown := set(options) - known:
         raise TypeError(f"Unknown kernel options {sorted(unknown)}. They are {sorted(known)}.")
-    for name in ("transitions_per_draw", "max_treedepth"):
-        if not isinstance(options.get(name, 1), int) or options.get(name, 1) < 1:
-            raise ValueError(f"`{name}` must be a positive whole number, got {options[name]!r}.")
+    if not isinstance(depth := options.get("max_treedepth", 10), int) or not 1 <= depth <= 20:
+        raise ValueError(f"`max_treedepth` must be a positive whole number up to 20: {depth!r}.")
     if not 0 < options.get("da_target_accept", 0.8) < 1:
         raise ValueError(f"`da_target_accept` must be in (0, 1): {options['da_target_accept']}.")

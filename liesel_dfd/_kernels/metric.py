@@ -22,28 +22,25 @@ _PRIOR_DRAWS = 5
 
 
 class Metric(NamedTuple):
-    """The map z -> scale * (z + axes @ ((lengths - 1) * (axes.T @ z)))."""
+    """The covariance S (I + axes diag(lengths² - 1) axes') S, with S = diag(scale)."""
 
     scale: AnyArray
     axes: AnyArray
     """Orthonormal columns."""
     lengths: AnyArray
 
-    def _turned(self, z: AnyArray) -> AnyArray:
-        if isinstance(z, np.ndarray):
-            return z + ((z @ self.axes) * (self.lengths - 1)) @ self.axes.T
-        return z + times(self.axes, (self.axes * z[:, None]).sum(0) * (self.lengths - 1))
-
     def stretch(self, z: AnyArray) -> AnyArray:
-        return self.scale * self._turned(z)
-
-    def inverse(self) -> "Metric":
-        """The map that takes gradients with respect to z to gradients with respect to x."""
-        return Metric(1 / self.scale, self.axes, 1 / self.lengths)
+        """A square root of the covariance, times z."""
+        if len(self.lengths) == len(z):
+            return self.scale * times(self.axes, self.lengths * z)
+        return self.scale * (z + times(self.axes, (self.lengths - 1) * (z @ self.axes)))
 
     def pull_back(self, slope: AnyArray) -> AnyArray:
-        """The transpose of `stretch`."""
-        return self._turned(slope * self.scale)
+        """The transpose of `stretch`, which gives a gradient with respect to z."""
+        slope = self.scale * slope
+        if len(self.lengths) == len(slope):
+            return self.lengths * (slope @ self.axes)
+        return slope + times(self.axes, (self.lengths - 1) * (slope @ self.axes))
 
 
 def _most_uneven(scale: np.ndarray, axes: np.ndarray, lengths: np.ndarray, rank: int) -> Metric:
@@ -82,7 +79,9 @@ def learn(metric: Metric, draws: np.ndarray, slopes: np.ndarray) -> Metric:
         return metric
 
     # Then the rest, within the directions that the draws and the old axes span.
-    z, g = metric.inverse().pull_back(draws), metric.pull_back(slopes)
+    z, g = draws / metric.scale, slopes * metric.scale
+    z += (z @ metric.axes * (1 / metric.lengths - 1)) @ metric.axes.T
+    g += (g @ metric.axes * (metric.lengths - 1)) @ metric.axes.T
     span = metric.axes
     if rank < size:
         span = linalg.qr(np.hstack([span, z.T, g.T]), mode="economic")[0]

@@ -8,10 +8,14 @@ import liesel.model as lsl
 import numpy as np
 from scipy.special import expit
 
+from .._core.summed_loss import SummedLoss
 from .._estimation.density import Density
 from .._estimation.hierarchy import evidence_from
 from .._estimation.unconstrained import Tuning, Unconstrained
 from .._jax.arrays import unflatten
+from .._jax.precision import rounding_error
+from .._model.centring import TOLERABLE_NOISE, centred, with_total
+from .._model.nodes import loss_nodes
 from .metric import Metric, from_curvature
 
 _SPARE_STARTS = 12
@@ -24,13 +28,15 @@ class Start(NamedTuple):
     metric: Metric
     points: dict[str, np.ndarray]
     """By variable: its value at the mode, then at points around the mode, along axis 0."""
+    centred: dict[str, tuple[SummedLoss, SummedLoss]]
+    """By data node: its summed loss and a centred version, if the density is rough without."""
 
 
 def find_start(
     model: lsl.Model, space: Unconstrained, estimate: Mapping[str, Any], diagonal: bool
 ) -> Start:
     """Search for the posterior mode, from the losses' own estimates where they have some."""
-    density = Density(model, space, lambda state, log_det: state["_model_log_prob"].value + log_det)
+    density = Density(model, space, _log_posterior)
     given, estimated = density.vector({}), density.vector(estimate)
     repaired = np.where(np.isfinite(given), given, 0)
     candidates = np.where(np.isfinite(estimated), estimated, repaired), repaired
@@ -42,6 +48,14 @@ def find_start(
             "each parameter inside the support of its prior."
         )
     x, curvature = _climb(density, first)
+    totals, state = {}, model.state
+    if not rounding_error(lambda x: density.value_and_slope(x)[0], x) < TOLERABLE_NOISE:
+        for node in loss_nodes(model):
+            plain, name = node.total(node.observations, node.input_values()), node.data_node.name
+            totals[name] = plain, centred(node, plain, density.position(x))
+            state[name] = with_total(state[name], *totals[name])
+        density = Density(model, space, _log_posterior, state)
+        x, curvature = _climb(density, x)
     if space.tuning.hinges or space.levels:
         position = density.position(x)
         density.space = replace(space, tuning=_tuned(density, x, curvature))
@@ -58,7 +72,11 @@ def find_start(
             reach /= 2
     positions = [density.position(point) for point in points]
     stacked = {name: np.stack([p[name] for p in positions]) for name in space.shapes}
-    return Start(density.space, metric, stacked)
+    return Start(density.space, metric, stacked, totals)
+
+
+def _log_posterior(state: dict[str, Any], log_det: Any) -> Any:
+    return state["_model_log_prob"].value + log_det
 
 
 def _climb(density: Density, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

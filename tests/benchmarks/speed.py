@@ -32,7 +32,7 @@ WARMUPS = [300, 150, 500]
 def choices(workload, side):
     """The values that each setting may take. The search starts from the first ones."""
     if side in OURS:
-        return {"warmup": WARMUPS, "transitions_per_draw": [None, 1, 2]}
+        return {"warmup": WARMUPS}
     chains = ["parallel", "vectorized", "sequential"]
     if workload == "large_network":
         chains = ["vectorized", "sequential"]
