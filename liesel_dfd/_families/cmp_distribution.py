@@ -145,6 +145,30 @@ def _(primals: tuple, tangents: tuple) -> Any:
     return _log_sum(*primals), gap * tangents[1] - excess * tangents[2]
 
 
+def _around_mode(log_rate: jax.Array, dispersion: jax.Array) -> tuple[jax.Array, ...]:
+    """The mode, its tilt, and what the log sum gains if the centre is 1 in its place."""
+    mode = _mode(log_rate, dispersion)
+    factorial = _divergence(mode + 1, 1.0, mode) - jnp.log1p(mode) / 2
+    return mode, log_rate - dispersion * jnp.log1p(mode), mode * log_rate - dispersion * factorial
+
+
+def _solve_rate(log_rate: jax.Array, dispersion: jax.Array, for_table: AnyArray) -> jax.Array:
+    mode, tilt, to_centre_one = _around_mode(log_rate, dispersion)
+    # The mode moves in jumps, so a table has a fixed centre.
+    return (_log_sum(mode, tilt, dispersion) + jnp.where(for_table, to_centre_one, 0))[None]
+
+
+def _spread(log_mean: jax.Array, dispersion: jax.Array) -> jax.Array:
+    centre = jnp.exp(log_mean) + 1
+    return centre * jax.lax.rsqrt(1 + dispersion * centre)
+
+
+def _solve_mean(log_mean: jax.Array, dispersion: jax.Array, for_table: AnyArray) -> jax.Array:
+    tilt, log_sum = _at_mean(*jnp.broadcast_arrays(jnp.exp(log_mean), dispersion))
+    # Times about one sd, an error in the tilt is one in log p.
+    return jnp.stack([tilt * jnp.where(for_table, _spread(log_mean, dispersion), 1), log_sum])
+
+
 def _floats(place: jax.Array, dispersion: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.broadcast_arrays(place, dispersion)[0].astype(float), dispersion.astype(float)
 
@@ -158,65 +182,31 @@ class Distribution(NamedTuple):
     log_sum: jax.Array
     exists: jax.Array
 
-    @classmethod
-    def with_rate(cls, log_rate: jax.Array, dispersion: jax.Array) -> "Distribution":
+    @staticmethod
+    @jax.jit
+    def with_rate(log_rate: jax.Array, dispersion: jax.Array) -> "Distribution":
         log_rate, dispersion = _floats(log_rate, dispersion)
         exists = (dispersion >= 0) & (log_rate < dispersion * math.log(_FARTHEST))
         dispersion = jnp.where(dispersion >= 0, dispersion, 1)
 
-        def parts(log_rate: jax.Array) -> tuple[jax.Array, jax.Array]:
-            mode = _mode(log_rate, dispersion)
-            return mode, log_rate - dispersion * jnp.log1p(mode)
+        (log_sum,), interpolated = by_table(_solve_rate, log_rate, dispersion)
+        mode, tilt, to_centre_one = _around_mode(log_rate, dispersion)
+        log_sum -= jnp.where(interpolated, to_centre_one, 0)
+        return Distribution(mode, tilt, dispersion, log_sum, exists)
 
-        def to_centre_one(mode: jax.Array, log_rate: jax.Array) -> jax.Array:
-            factorial = _divergence(mode + 1, 1.0, mode) - jnp.log1p(mode) / 2
-            return mode * log_rate - dispersion * factorial
-
-        mode, tilt = parts(log_rate)
-        if dispersion.shape[-1] > 1:
-            return cls(mode, tilt, dispersion, _log_sum(mode, tilt, dispersion), exists)
-
-        def smooth(log_rate: jax.Array) -> jax.Array:
-            # The mode moves in jumps, so the table has the centre 1.
-            mode, tilt = parts(log_rate)
-            return (_log_sum(mode, tilt, dispersion) + to_centre_one(mode, log_rate))[None]
-
-        log_sum = by_table(
-            smooth,
-            log_rate,
-            lambda table: table - to_centre_one(mode, log_rate),
-            lambda: _log_sum(mode, tilt, dispersion)[None],
-        )[0]
-        return cls(mode, tilt, dispersion, log_sum, exists)
-
-    @classmethod
-    def with_mean(cls, log_mean: jax.Array, dispersion: jax.Array) -> "Distribution":
+    @staticmethod
+    @jax.jit
+    def with_mean(log_mean: jax.Array, dispersion: jax.Array) -> "Distribution":
         log_mean, dispersion = _floats(log_mean, dispersion)
         exists = (dispersion >= 0) & (log_mean < math.log(_FARTHEST))
         dispersion = jnp.where(dispersion >= 0, dispersion, 1)
         # Far below any mean that data can tell from 0, log p goes on as a straight line.
         bounded = jnp.clip(log_mean, -30, math.log(_FARTHEST))
 
-        def spread(log_mean: jax.Array) -> jax.Array:
-            centre = jnp.exp(log_mean) + 1
-            return centre * jax.lax.rsqrt(1 + jax.lax.stop_gradient(dispersion) * centre)
-
-        def solve(log_mean: jax.Array) -> jax.Array:
-            return jnp.stack(_at_mean(*jnp.broadcast_arrays(jnp.exp(log_mean), dispersion)))
-
-        def in_units(log_mean: jax.Array) -> jax.Array:
-            # Times about one sd, an error in the tilt is one in log p.
-            return solve(log_mean).at[0].multiply(spread(log_mean))
-
-        tilt, log_sum = (
-            solve(bounded)
-            if dispersion.shape[-1] > 1
-            else by_table(
-                in_units, bounded, lambda t: t.at[0].divide(spread(bounded)), lambda: solve(bounded)
-            )
-        )
+        (tilt, log_sum), interpolated = by_table(_solve_mean, bounded, dispersion)
+        tilt /= jnp.where(interpolated, _spread(bounded, dispersion), 1)
         tilt += jnp.where(log_mean < -30, log_mean + 30, 0)
-        return cls(jnp.exp(bounded), tilt, dispersion, log_sum, exists)
+        return Distribution(jnp.exp(bounded), tilt, dispersion, log_sum, exists)
 
     @property
     def log_rate(self) -> jax.Array:

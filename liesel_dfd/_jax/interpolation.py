@@ -1,15 +1,21 @@
 """A costly smooth function of many numbers, from a table that is made anew at each call."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import times
+from .arrays import AnyArray
+
+type Entrywise = Callable[[jax.Array, jax.Array, AnyArray], jax.Array]
+"""(x of shape (columns, n), a parameter, whether x are knots) -> (results, columns, n)."""
 
 _KNOTS = 64
 _STENCIL = np.arange(-2, 4)
+_CELLS = _KNOTS - len(_STENCIL)
 # From a cell's six values to the coefficients of the quintic through them.
 _COEFFICIENTS = np.linalg.inv(np.vander(_STENCIL))
 # The quintic's largest error, for each unit of the function's sixth difference.
@@ -17,42 +23,74 @@ _ERROR_FACTOR = 5 / 1024
 _TOLERANCE = 2e-5
 
 
-def by_table(
-    function: Callable[[jax.Array], jax.Array],
-    x: jax.Array,
-    finish: Callable[[jax.Array], jax.Array],
-    direct: Callable[[], jax.Array],
-) -> jax.Array:
-    """`finish(function(x))` by interpolation, or else `direct()`, which must equal it.
+def by_table(function: Entrywise, x: jax.Array, parameter: jax.Array) -> tuple[jax.Array, AnyArray]:
+    """The function at x, and whether it was interpolated. For a table it may take a smoother form.
 
-    `function` maps (columns, n) to (results, columns, n), entry by entry. The table is for many
-    entries in float32, and only where it is off by at most 2e-5.
+    Many entries that share their parameter are interpolated, unless that would be off by more
+    than 2e-5. Derivatives past the first are in forward mode only, as in `jax.hessian`.
     """
-    if x.shape[1] < 4 * _KNOTS or x.dtype != np.float32:
-        return direct()
-    fixed, cells = jax.lax.stop_gradient(x), _KNOTS - len(_STENCIL)
+    if x.shape[1] < 4 * _KNOTS or parameter.shape[1] > 1:
+        return function(x, parameter, False), False
+    values, interpolated = _tabulated(function, x, parameter)
+    return values, interpolated > 0
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _tabulated(function: Entrywise, x: jax.Array, parameter: jax.Array) -> Any:
+    (values,), interpolated = _table_or_all(
+        lambda at, knots: function(at, parameter, knots)[None], x
+    )
+    return values, interpolated
+
+
+@_tabulated.defjvp
+def _(function: Entrywise, primals: tuple, tangents: tuple) -> Any:
+    # The slopes are tabulated too, which spares a slow scatter on the way back.
+    def with_slopes(at: jax.Array, knots: jax.Array) -> jax.Array:
+        values, along = jax.linearize(lambda *both: function(*both, knots), at, primals[1])
+        one, other = jnp.ones_like(at), jnp.ones_like(primals[1])
+        return jnp.stack([values, along(one, 0 * other), along(0 * one, other)])
+
+    (values, *slopes), interpolated = _table_or_all(with_slopes, primals[0])
+    change = slopes[0] * tangents[0] + slopes[1] * tangents[1]
+    return (values, interpolated), (change, jnp.zeros_like(interpolated))
+
+
+def _table_or_all(function: Callable[..., jax.Array], x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One loop takes the knots and then, only if need be, x itself. So it is compiled once."""
+    fixed, (columns, count) = jax.lax.stop_gradient(x), x.shape
     low, high = fixed.min(1, keepdims=True), fixed.max(1, keepdims=True)
     # Knots that move only in jumps keep the interpolant a smooth function of x.
-    step = 2 ** jnp.ceil(jnp.log2(jnp.maximum(high - low, 1) / (cells - 1)))
+    step = 2 ** jnp.ceil(jnp.log2(jnp.maximum(high - low, 1) / (_CELLS - 1)))
     start = jnp.floor(low / step) * step
-    table = function(start + step * (np.arange(_KNOTS, dtype=x.dtype) + int(_STENCIL[0])))
-    windows = jnp.stack([table[..., k : k + cells] for k in range(len(_STENCIL))], axis=-1)
-    own = windows[..., -_STENCIL[0], None]
-    coefficients = times(_COEFFICIENTS[:-1].astype(x.dtype), (windows - own)[..., None, :])
-    coefficients = jnp.concatenate([coefficients, own], axis=-1)
+    knots = start + step * (np.arange(_KNOTS) + _STENCIL[0]).astype(x.dtype)
+    points = jnp.hstack([knots, x, jnp.repeat(x[:, :1], -count % _KNOTS, axis=1)])
+    unused = knots[:, 2:-4] > high
 
-    size = jax.lax.stop_gradient(table)
-    error = _ERROR_FACTOR * jnp.abs(jnp.diff(size, len(_STENCIL)))
-    error += jnp.finfo(x.dtype).eps * jnp.abs(size[..., 3:-3])
-    unused = start + step * np.arange(cells, dtype=x.dtype) > high
+    def batch(state: Any) -> Any:
+        done, results, good = state
+        found = function(jax.lax.dynamic_slice_in_dim(points, done, _KNOTS, 1), done == 0)
+        error = _ERROR_FACTOR * jnp.abs(jnp.diff(found[0], len(_STENCIL)))
+        error += jnp.finfo(x.dtype).eps * jnp.abs(found[0, ..., 3:-3])
+        good = (done == 0) & jnp.all(unused | (error < _TOLERANCE))
+        return done + _KNOTS, jax.lax.dynamic_update_slice_in_dim(results, found, done, 3), good
 
-    def interpolate() -> jax.Array:
-        place = (x - start) / step
-        cell = jnp.floor(jax.lax.stop_gradient(place))
-        index = cell.astype(np.int32) + cells * np.arange(len(x), dtype=np.int32)[:, None]
-        by_cell = coefficients.transpose(1, 2, 0, 3).reshape(-1, len(table), len(_STENCIL))
-        found = by_cell.at[index].get(mode="clip").transpose(3, 2, 0, 1)
-        return finish(jnp.polyval(found, place - cell))
-
-    good = jnp.all(unused | (error < _TOLERANCE))
-    return jax.lax.cond(good, interpolate, direct)
+    leading = jax.eval_shape(function, knots, jnp.asarray(True)).shape[:2]
+    _, results, good = jax.lax.while_loop(
+        lambda state: ~state[2] & (state[0] < points.shape[1]),
+        batch,
+        (0, jnp.zeros((*leading, *points.shape), x.dtype), False),
+    )
+    table = results[..., :_KNOTS].transpose(2, 3, 0, 1).reshape(columns * _KNOTS, -1)
+    windows = jnp.stack([jnp.roll(table, -k, 0) for k in range(len(_STENCIL))], axis=1)
+    own = windows[:, -_STENCIL[0], None]
+    powers = (_COEFFICIENTS[:-1, :, None].astype(x.dtype) * (windows - own)[:, None]).sum(2)
+    place = (x - start) / step
+    cell = jnp.floor(place)
+    index = cell.astype(np.int32) + _KNOTS * np.arange(columns, dtype=np.int32)[:, None]
+    found = jnp.hstack([powers, own]).at[index].get(mode="clip").transpose(2, 3, 0, 1)
+    value: AnyArray = 0.0
+    for coefficient in found:
+        value = value * (place - cell) + coefficient
+    direct = results[..., _KNOTS : _KNOTS + count]
+    return jnp.where(good, value.reshape(direct.shape), direct), good.astype(x.dtype)
