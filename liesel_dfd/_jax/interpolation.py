@@ -47,7 +47,7 @@ def _tabulated(function: Entrywise, x: jax.Array, parameter: jax.Array) -> Any:
 def _(function: Entrywise, primals: tuple, tangents: tuple) -> Any:
     # The slopes are tabulated too, which spares a slow scatter on the way back.
     def with_slopes(at: jax.Array, knots: jax.Array) -> jax.Array:
-        values, along = jax.linearize(lambda *both: function(*both, knots), at, primals[1])
+        values, along = jax.linearize(lambda x, by: function(x, by, knots), at, primals[1])
         one, other = jnp.ones_like(at), jnp.ones_like(primals[1])
         return jnp.stack([values, along(one, 0 * other), along(0 * one, other)])
 
@@ -79,7 +79,7 @@ def _table_or_all(function: Callable[..., jax.Array], x: jax.Array) -> tuple[jax
     _, results, good = jax.lax.while_loop(
         lambda state: ~state[2] & (state[0] < points.shape[1]),
         batch,
-        (0, jnp.zeros((*leading, *points.shape), x.dtype), False),
+        (0, jnp.zeros((*leading, *points.shape), x.dtype), jnp.asarray(False)),
     )
     table = results[..., :_KNOTS].transpose(2, 3, 0, 1).reshape(columns * _KNOTS, -1)
     windows = jnp.stack([jnp.roll(table, -k, 0) for k in range(len(_STENCIL))], axis=1)
