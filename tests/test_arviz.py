@@ -84,3 +84,15 @@ def test_two_responses_a_mask_and_a_name_clash(tmp_path):
     assert set(dfd.to_arviz(items, draws, draws=0).children) == {"posterior", "observed_data"}
     with pytest.raises(ValueError, match="0 for none"):
         dfd.to_arviz(model, draws, draws=-1)
+
+
+@pytest.mark.filterwarnings("ignore:DataTree.ds is deprecated")
+def test_arviz_finds_all_that_its_checks_read_under_any_name(tmp_path):
+    model = lsl.Model([normal("mg/l", 2), normal("mg_l")])
+    dfd.attach_nuts(model, max_treedepth=1)
+    tree = dfd.to_arviz(model, run(model, num_chains=2, adaptation=50, posterior=100))
+    assert set(tree["posterior"].data_vars) == {"mg∕l", "mg_l"}
+    assert tree["sample_stats"]["reached_max_treedepth"].all()
+    assert (az.bfmi(tree)["energy"] > 0).all()
+    assert az.diagnose(tree, return_diagnostics=True)[1]["treedepth"]["n_max"] == 200
+    tree.to_netcdf(tmp_path / "fit.nc")

@@ -10,7 +10,8 @@ import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
 import pytest
-from helpers import normal
+import tensorflow_probability.substrates.jax.distributions as tfd
+from helpers import normal, run
 from liesel.goose.kernel import (
     DefaultTransitionInfo,
     DefaultTuningInfo,
@@ -21,7 +22,7 @@ from liesel.goose.kernel import (
 
 import liesel_dfd as dfd
 
-KINDS = gs.EpochType
+KINDS, CENTRE = gs.EpochType, jnp.zeros(2)
 
 
 @pytest.fixture(params=[gs.LieselMCMC, dfd.LieselMCMC], ids=["goose", "ours"])
@@ -111,3 +112,27 @@ def test_kernels_are_told_the_same_and_draws_are_thinned_alike(engine, caplog):
 def test_identifiers_must_be_unique(engine):
     with pytest.raises(RuntimeError, match="must be unique"):
         clocks(engine, "same", "same").build()
+
+
+@pytest.mark.parametrize(
+    "engine", [pytest.param(gs.LieselMCMC, marks=pytest.mark.slow), dfd.LieselMCMC]
+)
+def test_the_states_of_nuts_can_be_read(engine):
+    model = lsl.Model([normal("x", 2)])
+    dfd.attach_nuts(model)
+    results = run(
+        model, engine, num_chains=2, adaptation=50, posterior=10, store_kernel_states=True
+    )
+    (state,) = results.get_warmup_kernel_states().values()
+    assert {leaf.shape[:2] for leaf in jax.tree.leaves(state)} == {(2, 50)}
+
+
+@pytest.mark.slow
+def test_densities_with_a_bijector_can_be_traced_again():
+    y = np.random.default_rng(0).lognormal(0, 2.0, (200, 2)).astype(np.float32)
+    scale = lsl.Var.new_param(1.0, lsl.Dist(tfd.HalfNormal, 5.0), name="scale")
+    joint = lsl.Dist(lambda s: tfd.MultivariateNormalTriL(CENTRE, s * jnp.eye(2)), scale)
+    first = lsl.Var.new_obs(np.log(y[:100]), joint, name="first")
+    second = lsl.Var.new_obs(y[100:], lsl.Dist(tfd.LogNormal, 0.0, scale), name="second")
+    fit = dfd.fit([first, second], seed=1)
+    assert dfd.summary(fit)["mean"].item() == pytest.approx(np.log(y).std(), abs=0.03)

@@ -108,6 +108,7 @@ def test_it_prints_a_verdict_and_keeps_names_as_text(network):
     assert "<b>" not in fit._repr_html_() and "&lt;b&gt;a" in fit._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_temperature_and_a_kernel_of_the_user_are_kept():
     p = lsl.Var.new_param(0.5, lsl.Dist(tfd.Beta, 2.0, 2.0), name="p")
     dfd.attach_conjugate_gibbs(p)
@@ -291,6 +292,30 @@ def test_bad_paths_and_files_get_clear_messages(tmp_path, monkeypatch):
         archive.writestr("liesel_dfd.json", json.dumps({"format": 99}))
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         dfd.load(file)
+
+
+def test_a_full_disk_does_not_cost_the_draws(tmp_path, monkeypatch, caplog):
+    def write(file, content):
+        if content["chains"]["epochs"][-1][0].type == gs.EpochType.POSTERIOR:
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(storage, "write", write)
+    assert dfd.fit(slow_model(0.0), seed=1, save_path=tmp_path / "fit").converged
+    assert "No space left" in caplog.text
+
+
+def test_a_fit_in_double_precision_keeps_it_when_loaded_and_resumed_without_names(tmp_path):
+    def unnamed():
+        x = normal("x")
+        dfd.attach_conjugate_gibbs(x)
+        return lsl.Var.new_obs(np.arange(3.0), lsl.Dist(tfd.Normal, x, 1.0))
+
+    with jax.enable_x64():
+        first = dfd.summary(dfd.fit(unnamed(), seed=1, save_path=tmp_path / "fit"))
+        dfd.fit(unnamed(), seed=1, save_path=tmp_path / "fit")
+    fit = dfd.load(tmp_path / "fit")
+    pd.testing.assert_frame_equal(dfd.summary(fit), first, rtol=1e-12)
+    assert draws_of(fit.extend(10)).dtype == np.float64
 
 
 def test_a_fit_can_be_pickled_and_refuses_to_extend_a_changed_model():

@@ -120,7 +120,8 @@ class Engine(gs.Engine):
                 return _strong(later(epoch, done + time))
 
             if self._runner is None:
-                self._runner = self._make_runner(job.chunk, state, keys, at)
+                with progress("Compiling"):
+                    self._runner = self._make_runner(job.chunk, state, keys, at)
             began, some = time.perf_counter(), keys[:, done : done + self._round]
             (positions, states), record = self._runner.epoch(state, some, at, step.advance)
             # Hosts must make the same calls, so theirs cannot depend on a clock.

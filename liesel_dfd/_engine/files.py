@@ -27,7 +27,7 @@ def writable(path: str | os.PathLike[str]) -> Path:
 @contextmanager
 def replacing(file: Path) -> Iterator[IO[bytes]]:
     """A stream whose content takes the file's place once all of it is on disk."""
-    draft = file.with_name(f".{uuid.uuid4().hex}.part")
+    draft = file.with_name(f"{file.name[:50]}.{uuid.uuid4().hex[:8]}.part")
     try:
         with draft.open("wb") as stream:
             if file.exists():

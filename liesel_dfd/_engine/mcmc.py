@@ -19,6 +19,7 @@ from .._jax.memory import require_memory
 from .._jax.progress import progress
 from .._model.centring import centred, with_total
 from .._model.graph import fixed_sources, is_sampled, key_of
+from .._model.interface import Interface
 from .._model.nodes import LossNode, loss_nodes
 from .._model.signature import difference, signature_of
 from .engine import Engine
@@ -72,7 +73,7 @@ class LieselMCMC(gs.LieselMCMC):
             node.require_ready()
         self.validate_inference_specs()
         builder = _Builder(seed, num_chains, self.model, self.shard)
-        builder.set_model(gs.LieselInterface(self.model))
+        builder.set_model(Interface(self.model))
         builder.set_initial_values(self.model.state)
         for kernel in self.get_kernel_list():
             builder.add_kernel(kernel)

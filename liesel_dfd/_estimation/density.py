@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from .._jax.arrays import float_type
 from .._jax.program import Program, compiled, stage
+from .._model.interface import Interface
 from .._model.nodes import loss_nodes
 from .matrices import rough_diagonal
 from .quasi_newton import Box, Minimum, minimise
@@ -56,9 +57,11 @@ class Density:
         self._dtype = np.result_type(*space.dtypes.values(), float_type())
         self._steps = np.full(self.size, 0.03)
 
+        interface, base = Interface(model), model.state if state is None else state
+
         def negative(vector: jax.Array, space: Unconstrained) -> tuple[jax.Array, Any]:
             position, log_det = space.position(vector)
-            return -log_density(model.update_state(position, state), log_det), position
+            return -log_density(interface.update_state(position, base), log_det), position
 
         def everything(vector: jax.Array, position: Mapping[str, Any], tuning: Any) -> Any:
             tuned = replace(space, tuning=tuning)

@@ -14,10 +14,10 @@ from .._engine.files import writable
 from .._engine.placement import Shard
 from .._jax.progress import progress
 from .._kernels.attach_nuts import attach_nuts
-from .._model.graph import key_of, upstream
+from .._model.graph import upstream
 from .._model.nodes import LossNode, loss_nodes
 from .._model.not_calibrated import NotCalibratedError
-from .._model.signature import difference
+from .._model.signature import difference, lasting_name
 from . import storage
 from .result import MAX_DRAWS, Fit, check_options
 from .run import Run
@@ -127,10 +127,11 @@ def _is_ready(node: LossNode) -> bool:
 
 def _resumed(file: Path, model: lsl.Model, seed: int, num_chains: int) -> Run:
     run, nodes = Run.restored(storage.read(file)), loss_nodes(model)
-    ready = [key_of(node) for node in nodes if _is_ready(node)]
+    ready = [lasting_name(node) for node in nodes if _is_ready(node)]
     found = difference(model, run.signature, ready)
-    calibrated = run.calibration.temperatures if run.calibration else {}
-    if found is None and any(key_of(node) not in (*ready, *calibrated) for node in nodes):
+    names = run.calibration.temperatures if run.calibration else {}
+    calibrated = [lasting_name(run.model.vars[name].value_node) for name in names]
+    if found is None and any(lasting_name(node) not in (*ready, *calibrated) for node in nodes):
         found = "another temperature or calibration"
     if found is None and (run.seed, run.num_chains) != (seed, num_chains):
         found = f"seed={run.seed} and num_chains={run.num_chains}"

@@ -4,6 +4,7 @@ import html
 import os
 import pickle
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ class Fit(Analysis):
         run = self._run
         assert run.chains is not None
         if self._results[0] is not run.chains:
-            with jax.enable_x64(run.x64):
+            with self._precision():
                 results = run.chains.merged().results(run.kernels)
             vars(results)["model_signature"] = run.signature
             self._results = run.chains, results
@@ -121,7 +122,7 @@ class Fit(Analysis):
         if draws is not None and ess is not None:
             raise ValueError(f"Give `draws` or `ess`, not both; got {draws} and {ess}.")
         run = self._run
-        with jax.enable_x64(run.x64):
+        with self._precision():
             found = difference(self.model, run.signature, run.signature["tempered"])
         if found:
             raise ValueError(
@@ -142,10 +143,13 @@ class Fit(Analysis):
         with progress("Fitting", show=show_progress):
             return self._complete(work, "stopped" if draws else "reached its limit")
 
+    def _precision(self) -> AbstractContextManager[Any]:
+        return jax.enable_x64(self._run.x64)
+
     def _complete(self, work: Callable[[], None], ending: str) -> "Fit":
         run = self._run
         try:
-            with jax.enable_x64(run.x64):
+            with self._precision():
                 work()
             self._stopped = ending
         except KeyboardInterrupt:
@@ -176,7 +180,7 @@ class Fit(Analysis):
     def _table(self) -> tuple[pd.DataFrame, str]:
         """The first rows of the summary, and a remark on the rest."""
         assert self._run.chains is not None
-        with jax.enable_x64(self._run.x64):
+        with self._precision():
             posterior = Posterior(self.model, self._run.chains.posterior().positions)
             table = entry_table(posterior, None, 0.95, diagnose=True)
         table = table[[name for name in _SHOWN_COLUMNS if name in table]]

@@ -1,5 +1,6 @@
 """Runs chains until their draws suffice, and can be stopped, saved and continued at any point."""
 
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from .._jax.memory import memory_limit
 from .._jax.progress import progress
 from . import storage
 from .verdict import FEWEST_DRAWS, Verdict, judge
+
+logger = logging.getLogger(__name__)
 
 # A short adaptation is tried first. The long one follows if the first draws show it to be unsound.
 SHORT_ADAPTATION, LONG_ADAPTATION = 150, 1000
@@ -134,11 +137,18 @@ class Run:
         self.adaptation = adaptation
 
     def checkpoint(self) -> None:
-        if self.file is not None and jax.process_index() == 0:
-            began = time.monotonic()
+        if self.file is None or jax.process_index() > 0:
+            return
+        began = time.monotonic()
+        try:
             storage.write(self.file, self.content())
-            ended = time.monotonic()
-            self._next_checkpoint = ended + max(_SECONDS_PER_CHECKPOINT, 10 * (ended - began))
+        except OSError as error:
+            if not self.draws:
+                raise
+            # A full disk must not cost the draws that are in memory.
+            logger.warning(f"Could not write {self.file}: {error}. Use .save with another path.")
+        ended = time.monotonic()
+        self._next_checkpoint = ended + max(_SECONDS_PER_CHECKPOINT, 10 * (ended - began))
 
     def content(self) -> dict[str, Any]:
         """The arguments of `restored`, in built-in containers that later releases can read."""

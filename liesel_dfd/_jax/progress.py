@@ -78,6 +78,8 @@ def _line(steps: list[Step]) -> str:
     steps = steps.copy()
     counted = next((step for step in reversed(steps) if step.total), None)
     title = (counted or steps[-1]).name
+    if title != steps[-1].name:
+        title += f", {steps[-1].name.lower()}"
     if counted is None:
         return f"{title} [{tqdm.format_interval(time.perf_counter() - steps[0].began)}]"
     layout = "{desc}: {n:,}/{total:,} {unit} |{bar:12}| [{elapsed}<{remaining}]"

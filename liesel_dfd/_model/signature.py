@@ -4,7 +4,7 @@ A signature holds plain values only, so saved results keep their meaning. It ign
 the names of unnamed nodes, so it also fits the same model when that is built again.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
 from typing import Any
 
@@ -19,8 +19,12 @@ from .nodes import LossNode, loss_nodes
 def signature_of(model: lsl.Model, position: Mapping[str, Any]) -> dict[str, Any]:
     """The model's data, labels and constants, and each of its log-densities at one position."""
     losses = loss_nodes(model)
-    settable = {key_of(n) for n in model.nodes.values() if isinstance(n, lsl.Value)}
-    moving = {key: value for key, value in position.items() if key in settable}
+    settable = {key_of(n): n for n in model.nodes.values() if isinstance(n, lsl.Value)}
+    moving = {
+        key: np.asarray(value, jax.typeof(settable[key].value).dtype)
+        for key, value in position.items()
+        if key in settable
+    }
     state = model.update_state(moving)
     wholes = [name for name, var in model.vars.items() if var.has_bijected_var]
     dists = [node for node in model.nodes.values() if isinstance(node, lsl.Dist)]
@@ -36,10 +40,25 @@ def signature_of(model: lsl.Model, position: Mapping[str, Any]) -> dict[str, Any
         "columns": {str([list(map(str, axis)) for axis in axes]) for axes in labels},
         "data": _hashes(n.value for n in data) | _hashes(n.observations.codes for n in losses),
         "constants": _hashes(node.value for node in fixed if node not in data),
-        "densities": {key_of(node): float(np.sum(state[node.name].value)) for node in plain},
-        "losses": {key_of(node): _plain_loss(node, moving) for node in losses},
-        "tempered": {key_of(node): float(state[node.name].value) for node in losses},
+        "densities": _by_name(plain, lambda node: state[node.name].value),
+        "losses": _by_name(losses, lambda node: _plain_loss(node, moving)),
+        "tempered": _by_name(losses, lambda node: state[node.name].value),
     }
+
+
+def lasting_name(node: lsl.Node) -> str:
+    """Liesel gives an unnamed variable a random name, which starts with an underscore."""
+    return "(unnamed)" if key_of(node).startswith("_") else key_of(node)
+
+
+def _by_name(nodes: Iterable[Any], value_of: Callable[[Any], Any]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for node in nodes:
+        name = lasting_name(node)
+        totals[name] = totals.get(name, 0.0) + float(
+            np.sum(np.asarray(value_of(node)), dtype=float)
+        )
+    return totals
 
 
 def _hashes(values: Iterable[Any]) -> set[bytes]:

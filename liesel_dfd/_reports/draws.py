@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,10 @@ class Analysis(ABC):
     @abstractmethod
     def results(self) -> gs.SamplingResults: ...
 
+    @abstractmethod
+    def _precision(self) -> AbstractContextManager[Any]:
+        """Sets JAX to the precision in which the model was built."""
+
 
 def doubt_about(results: Any) -> str:
     """The verdict of the `Fit` that results come from, if it has not converged."""
@@ -49,7 +54,8 @@ def takes_fit[Report](function: Callable[..., Report]) -> Callable[..., Report]:
 
     @wraps(function)
     def report(target: Any, *args: Any, **options: Any) -> Report:
-        with progress("Reading the draws"):
+        fit = next((given for given in (target, *args) if isinstance(given, Analysis)), None)
+        with progress("Reading the draws"), nullcontext() if fit is None else fit._precision():
             if isinstance(target, Analysis):
                 if args or {"results", "samples"} & options.keys():
                     raise TypeError(
@@ -57,7 +63,7 @@ def takes_fit[Report](function: Callable[..., Report]) -> Callable[..., Report]:
                         "options with it. For other draws, pass fit.model."
                     )
                 target, args = target.model, (target.results,)
-            elif args and isinstance(fit := args[0], Analysis):
+            elif fit is not None:
                 if isinstance(target, lsl.Var) and target.model is None:
                     target = fit.model.vars.get(target.name, target)
                 args = (fit.results, *args[1:])
