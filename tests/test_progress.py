@@ -9,7 +9,7 @@ import pytest
 
 from liesel_dfd._jax import progress as module
 from liesel_dfd._jax.interrupts import interruptibly
-from liesel_dfd._jax.progress import progress
+from liesel_dfd._jax.progress import counted, progress
 
 
 def wait_for(text, capsys):
@@ -30,6 +30,8 @@ def test_the_innermost_step_is_shown_unless_the_outermost_is_hidden(monkeypatch,
     with progress("Fitting"):
         with progress("Calibrating"):
             wait_for("Calibrating [", capsys)
+        for number in counted(range(2), "Curvature", "blocks"):
+            wait_for(f"Curvature: {number}/2 blocks", capsys)
         with progress("Sampling", 2000, "draws") as step:
             step.advance(1500)
             wait_for("Sampling: 1,500/2,000 draws", capsys)

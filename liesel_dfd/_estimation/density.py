@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import liesel.model as lsl
 import numpy as np
-from tqdm import tqdm
 
 from .._jax.arrays import float_type
 from .._jax.program import Program, compiled, stage
+from .._jax.progress import counted
 from .._model.interface import Interface
 from .._model.nodes import loss_nodes
 from .matrices import rough_diagonal
@@ -110,7 +110,7 @@ class Density:
         if self._work > MAX_HESSIAN_WORK or self.size > most:
             return rough_diagonal(partial(self._products, x), self.size) + 1e-6
         matrix = np.zeros((self.size, self.size))
-        for j in tqdm(range(self.size), "Curvature", delay=3, leave=False):
+        for j in counted(range(self.size), "Curvature", "columns"):
             matrix[j] = self._column(x, j)
         return (matrix + matrix.T) / 2
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
 from .._core.loss_table import LossTable
 from .._core.losses import LogisticLoss, Loss, softplus
 from .._core.spaces import Moves
 from .._jax.arrays import AnyArray
 from .._jax.program import Program, compiled, stage
+from .._jax.progress import counted
 from .._model.nodes import LossNode
 from .cut import Cut
 from .matrices import rough_diagonal
@@ -199,7 +199,7 @@ class Surface:
         """Fields of `_Readings` along the rows of `directions`, a block at a time."""
         weights = self.prepare(weights)
         starts = range(0, len(directions), self._block)
-        for start in tqdm(starts, "Curvature", delay=3, leave=False):
+        for start in counted(starts, "Curvature", "blocks"):
             block = directions[start : start + self._block]
             readings = zip(names, self._read(names, x, weights, block), strict=True)
             yield [part if name == "squares" else part[: len(block)] for name, part in readings]

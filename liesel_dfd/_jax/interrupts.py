@@ -30,5 +30,6 @@ def interruptibly[Result](function: Callable[..., Result], *args: Any) -> Result
         except BaseException as error:
             future.set_exception(error)
 
-    Thread(target=work, daemon=True).start()
+    # No daemon: one that returns from XLA while Python shuts down aborts the process.
+    Thread(target=work).start()
     return future.result()

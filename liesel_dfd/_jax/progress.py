@@ -1,7 +1,7 @@
 """One line on stderr that says what a long call is doing."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ QUIET_SECONDS = 2.0
 _REFRESH_SECONDS = 0.5
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     """A piece of work. With a `total`, it is shown as a bar that is `done` units full."""
 
@@ -49,7 +49,7 @@ def progress(
         try:
             yield step
         finally:
-            outer.pop()
+            outer.remove(step)
         return
     steps, ended = [step], Event()
     # A thread of its own keeps the clock running while XLA compiles.
@@ -66,6 +66,17 @@ def progress(
             painter.join()
 
 
+def counted[Item](items: Sequence[Item], name: str, unit: str) -> Iterator[Item]:
+    """Show a loop on the line of the step that it is part of, if there is one."""
+    if _OPEN.get() is None:
+        yield from items
+        return
+    with progress(name, len(items), unit) as step:
+        for item in items:
+            yield item
+            step.advance()
+
+
 def _paint(steps: list[Step], ended: Event) -> None:
     if ended.wait(QUIET_SECONDS):
         return
@@ -76,20 +87,20 @@ def _paint(steps: list[Step], ended: Event) -> None:
 
 def _line(steps: list[Step]) -> str:
     steps = steps.copy()
-    counted = next((step for step in reversed(steps) if step.total), None)
-    title = (counted or steps[-1]).name
-    if title != steps[-1].name:
-        title += f", {steps[-1].name.lower()}"
-    if counted is None:
+    bar = next((step for step in reversed(steps) if step.total), None)
+    # The outermost step, such as a whole fit, says least.
+    names = list(dict.fromkeys(step.name for step in steps[1:] or steps))
+    title = ", ".join([names[0], *map(str.lower, names[1:])])
+    if bar is None:
         return f"{title} [{tqdm.format_interval(time.perf_counter() - steps[0].began)}]"
     layout = "{desc}: {n:,}/{total:,} {unit} |{bar:12}| [{elapsed}<{remaining}]"
-    seconds = time.perf_counter() - counted.began
+    seconds = time.perf_counter() - bar.began
     return tqdm.format_meter(
-        counted.done,
-        counted.total,
+        bar.done,
+        bar.total,
         seconds,
         prefix=title,
-        unit=counted.unit,
+        unit=bar.unit,
         bar_format=layout,
-        initial=counted.inherited,
+        initial=bar.inherited,
     )

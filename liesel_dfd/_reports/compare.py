@@ -5,15 +5,16 @@ from collections.abc import Mapping
 import liesel.model as lsl
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from .._estimation.basin import require_basin
 from .._estimation.cut import sampled_cut
 from .._estimation.minima import exact_fit, smoothed_fit
 from .._estimation.surface import Surface, Weights
+from .._jax.progress import counted, progress
 from .._model.nodes import LossNode, loss_node_of
 
 
+@progress("Cross-validating")
 def cross_validate(
     models: Mapping[str, lsl.Model | lsl.Var], *, folds: int = 10, seed: int = 0
 ) -> pd.DataFrame:
@@ -83,7 +84,7 @@ def cross_validate(
 def _held_out(node: LossNode, fold: np.ndarray) -> np.ndarray:
     whole = Surface(node, sampled_cut(node))
     table, losses = whole.table, np.zeros(len(fold))
-    for k in tqdm(range(fold.max() + 1), "Folds", delay=3, leave=False):
+    for k in counted(range(fold.max() + 1), "Cross-validating", "folds"):
         counts = np.bincount(table.position[fold != k], minlength=table.rows)
         training = [whole.reweighted(counts @ table.incidence)]
         start = smoothed_fit(training, refine=node.loss.bounded)
