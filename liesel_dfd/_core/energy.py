@@ -107,7 +107,7 @@ class Energy:
         layout = Layout(shape[1:], frozenset(per_row), False)
         # Powers and products of unbounded counts would wrap around as integers.
         if integer and self.space.highest is None:
-            integer = not self._takes_floats(layout, inputs)
+            integer = self.differences_log_q(False) and not self._takes_floats(layout, inputs)
         return layout._replace(integer=integer)
 
     def pairs(self, sites: int) -> np.ndarray:
