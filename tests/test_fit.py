@@ -179,6 +179,7 @@ def walled():
     ("model", "cause"),
     [
         (lambda: drawn_by(lambda key, state: {"x": 0.0}), "4 of 4 chains are frozen: 'x'"),
+        (lambda: indicators(np.zeros(2), np.zeros(2)), "frozen: 'z'"),
         (lambda: drawn_by(half_nan), 'kernel of x reported "draw is NaN'),
         pytest.param(walled, "divergent.*da_target_accept", marks=pytest.mark.slow),
         pytest.param(
@@ -189,7 +190,7 @@ def walled():
     ],
 )
 def test_it_stops_at_once_when_more_draws_cannot_help(model, cause):
-    assert draws_of(unconverged(model(), match=cause)).shape[1] == 100
+    assert "after 4 chains of 100 draws" in unconverged(model(), match=cause).verdict
 
 
 def test_a_chain_that_hardly_moves_is_not_taken_for_a_rare_indicator():
@@ -215,6 +216,13 @@ def test_indicators_count_by_their_monte_carlo_error():
     even = dfd.fit(indicators(np.array([0.5, 0.05, 0]), np.array([0.5, 0.05, 1])), seed=1)
     assert rare.converged and draws_of(rare, "z").shape[1] < 1000
     assert even.converged and dfd.summary(even)["ess"].iloc[1] >= 400
+
+
+def test_a_discrete_variable_that_never_moves_is_named():
+    model, k = slow_model(0.0), lsl.Var.new_param(3, name="k")
+    dfd.attach_gibbs(k, lambda key, state: {"k": 3})
+    fit = dfd.fit(model.add(k), seed=1)
+    assert fit.converged and "1 of 1 entries of k never moved" in fit.verdict
 
 
 def test_a_warm_up_that_proves_too_short_is_made_longer():

@@ -54,9 +54,15 @@ def judge(
 ) -> Verdict:
     posterior = Posterior(model, record.positions)
     reported = posterior.variables(None)
-    if faults := list(_stuck(model, reported, posterior.draws)):
-        return Verdict(np.nan, np.nan, "", faults[0])
+    sampled = {name: draws for name, draws in posterior.draws.items() if model.vars[name].strong}
+    if fault := next(_faults(model, reported, sampled), None):
+        return Verdict(np.nan, np.nan, "", fault)
     verdict = _precision(posterior, reported, ess)
+    for name in sorted(sampled.keys() & reported.keys()):
+        still = _still(sampled[name]).all(0)
+        if still.any() and (still.all() or not _is_discrete(model.vars[name])):
+            note = f"{still.sum():,} of {still.size:,} entries of {name} never moved"
+            verdict = verdict._replace(notes=(*verdict.notes, note))
     for identifier, (kind, keys) in kernels.items():
         for message, failed in _failures(record.infos[identifier], kind).items():
             verdict = _with_failures(verdict, ess, message, failed, keys)
@@ -75,17 +81,28 @@ def _can_rest(var: lsl.Var) -> bool:
     )
 
 
-def _stuck(
-    model: lsl.Model, reported: Mapping[str, Any], draws: Mapping[str, Any]
+def _still(draws: np.ndarray) -> np.ndarray:
+    """Whether each entry kept one value, shape (chain, entries)."""
+    return (draws == draws[:, :1]).all(1).reshape(len(draws), -1)
+
+
+def _faults(
+    model: lsl.Model, reported: Mapping[str, np.ndarray], sampled: Mapping[str, np.ndarray]
 ) -> Iterator[str]:
-    for name, values in reported.items():
-        if not np.isfinite(values).all():
+    for name, draws in reported.items():
+        if not np.isfinite(draws).all():
             yield f"Some draws of {name!r} are not finite. Check its prior and its calculation"
-    for name, values in draws.items():
-        var = model.vars[name]
-        frozen = (values == values[:, :1]).reshape(len(values), -1).all(1)
-        effects = [v for v in (var, *var.all_output_vars()) if _is_discrete(v)]
-        if var.strong and values.size and frozen.any() and not effects:
+    stills = {name: _still(draws) for name, draws in sampled.items() if draws.size}
+    nothing_moves = all(still.all() for still in stills.values())
+    for name, still in stills.items():
+        var, first = model.vars[name], sampled[name][:, 0].reshape(still.shape)
+        apart = (still.all(0) & (first != first[0]).any(0)).any()
+        if any(map(_is_discrete, (var, *var.all_output_vars()))):
+            # A discrete value may be certain, but then all chains agree on it.
+            frozen = np.full(len(still), nothing_moves or (apart and still.all()))
+        else:
+            frozen = still.all(1) | apart
+        if frozen.any():
             yield (
                 f"{frozen.sum()} of {len(frozen)} chains are frozen: {name!r} never moved. Check "
                 "its kernel and its starting value, and see model.diagnose()"
