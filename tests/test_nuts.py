@@ -10,8 +10,11 @@ import pytest
 import tensorflow_probability.substrates.jax.bijectors as tfb
 import tensorflow_probability.substrates.jax.distributions as tfd
 from helpers import coin_model, fit, model_of, normal, run, slow_except, worst_rhat
+from scipy import linalg
 
 import liesel_dfd as dfd
+from liesel_dfd._estimation.density import Density
+from liesel_dfd._estimation.unconstrained import Unconstrained
 
 # Czyż (2024), from runs with an effective sample size near 200: (mean, sd) of sigma, mu, z[0].
 PUBLISHED = {
@@ -203,3 +206,27 @@ def test_a_start_where_nothing_is_finite_is_an_error():
     model = model_of(np.array([np.inf]), lsl.Dist(tfd.Normal, mean, 1.0))
     with pytest.raises(ValueError, match="not finite at the starting values"):
         fit(model)
+
+
+@pytest.mark.slow
+def test_known_curvature_stands_in_for_differences():
+    """Only the columns under a prior that ties entries together are still measured."""
+    tied = np.eye(15, dtype="f") + 0.5 * np.tri(15, dtype="f")
+    field = parameter("field", np.zeros(15), tfd.MultivariateNormalTriL, np.zeros(15), tied / 20)
+    coupling = parameter("coupling", np.full(105, 0.1), tfd.TruncatedNormal, 0.0, 0.2, -1.0, 1.0)
+    y = np.random.default_rng(0).integers(0, 2, (3000, 15))
+    model = model_of(y, dfd.DFD(dfd.Ising(), temperature=0.05, field=field, coupling=coupling))
+
+    def density():
+        space = Unconstrained.of([field, coupling], {})
+        return Density(model, space, lambda state, more: state["_model_log_prob"].value + more)
+
+    measuring, x = density(), np.random.default_rng(1).normal(0, 0.02, 120)
+    measured = measuring.curvature(x)
+    dfd.attach_nuts(model)
+    reusing = density()
+    ratios = linalg.eigvalsh(reusing.curvature(x), measured)
+    assert 0.6 < ratios.min() < ratios.max() < 1.6
+    np.testing.assert_array_equal(reusing._assembled(x)[1], np.arange(105, 120))
+    model.vars["y"].dist_node.observations.derived["curvature"][1][:] *= 3
+    np.testing.assert_allclose(reusing.curvature(x), measured, atol=0.01 * measured.max())

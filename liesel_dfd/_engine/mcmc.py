@@ -119,7 +119,9 @@ class LieselMCMC(gs.LieselMCMC):
 
 class _Builder(gs.EngineBuilder):
     def __init__(self, seed: int, num_chains: int, model: lsl.Model, shard: Shard) -> None:
-        super().__init__(seed, num_chains)
+        # Goose splits the seed, which takes the default generator 0.2 s to compile.
+        quick: Any = jax.random.key(seed, impl="philox4x32") if isinstance(seed, int) else seed
+        super().__init__(quick, num_chains)
         self._graph, self._chains, self._shard = model, num_chains, shard
 
     def set_model(self, model: Any) -> None:

@@ -12,6 +12,7 @@ from .._jax.fingerprint import digest
 from .._model.graph import fixed_sources, is_sampled, key_of
 from .._model.nodes import LossNode
 from .cut import Cut, find_cut
+from .known_curvature import keep_curvature
 from .matrices import positive_root, whitening
 from .minima import Smoothed, exact_fit, leading, moved_most, scales_of, smoothed_fit
 from .quasi_newton import Minimum
@@ -105,4 +106,6 @@ def _check_group(group: list[LossNode], cut: Cut) -> dict[str, np.ndarray]:
     start = smoothed_fit(surfaces, refine=False)
     fit = exact_fit(surfaces, scales_of(group), start)
     require_basin(surfaces, start, fit)
+    if len(group) == 1 and fit.curvature.ndim == 2:
+        keep_curvature(group[0], cut.shapes, fit.curvature)
     return cut.position(fit.x)

@@ -110,14 +110,20 @@ def _shortened(density: Density, x: np.ndarray, metric: Metric) -> Metric:
     At the mode of a funnel, the long axes are tangents to a ridge that bends away from them.
     """
     centre, lengths = density.value_and_slope(x)[0], metric.lengths.copy()
-    allowed = 2 + 4 * np.finfo(np.float32).eps * abs(centre)
-    for j in np.flatnonzero(lengths > 1):
-        while lengths[j] > 1:
-            step = metric.scale * metric.axes[:, j] * lengths[j]
-            ends = [density.value_and_slope(x + sign * step)[0] for sign in (-1, 1)]
-            if np.mean(ends) - centre < allowed:
-                break
-            lengths[j] /= 2
+    allowed = 1.5 + 4 * np.finfo(np.float32).eps * abs(centre)
+    # Axes are tried in groups, and a group is split only if it fails.
+    groups = [np.flatnonzero(lengths > 1)]
+    while groups:
+        group = groups.pop()
+        step = metric.scale * (metric.axes[:, group] @ lengths[group])
+        ends = [density.value_and_slope(x + sign * step)[0] for sign in (-1, 1)]
+        if np.mean(ends) - centre < allowed + len(group) / 2:
+            continue
+        if len(group) > 1:
+            groups += [group[::2], group[1::2]]
+        elif np.any(lengths[group] > 1):
+            lengths[group] /= 2
+            groups.append(group)
     return metric._replace(lengths=lengths)
 
 
