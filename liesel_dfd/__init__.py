@@ -23,12 +23,12 @@ from ._fit.result import Fit, load
 from ._kernels.attach_nuts import attach_nuts
 from ._kernels.conjugate import attach_conjugate_gibbs
 from ._kernels.gibbs import attach_gibbs
-from ._kernels.selection import spike_and_slab
 from ._model.horseshoe import horseshoe
 from ._model.named_losses import DFD, LogisticRatio, Pseudolikelihood
 from ._model.nodes import LossNode
 from ._model.not_calibrated import NotCalibratedError
 from ._model.response import response
+from ._model.spike import spike_and_slab
 from ._reports.checks import PredictiveCheck, predictive_check
 from ._reports.compare import cross_validate
 from ._reports.draws import ConvergenceWarning

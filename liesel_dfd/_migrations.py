@@ -5,15 +5,21 @@ its modules, so stand-ins for the modules of format 1 are in place when a pickle
 """
 
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import liesel.model as lsl
+import numpy as np
 
 from ._families.cmp import CMP
+from ._kernels import selection, sparse_space
 from ._kernels.attach_nuts import Block
+from ._model.graph import key_of
 
 
 class _CMPOnRate(CMP):
@@ -44,7 +50,7 @@ _FORMAT_1 = {
     },
     "_inference.calibrate": {"_calibration.calibrate": "Calibration"},
     "_inference.conjugate": {"_kernels.conjugate": "ConjugateGibbsKernel"},
-    "_inference.flips": {"_kernels.flips": "Lines"},
+    "_inference.flips": {"_migrations": "Lines"},
     "_inference.gibbs": {"_kernels.gibbs": "CheckedGibbsKernel"},
     "_inference.metric": {"_kernels.metric": "Metric"},
     "_inference.minimize": {"_estimation.point_estimate": "Estimate"},
@@ -59,10 +65,9 @@ _FORMAT_1 = {
     "_private": {"_model.liesel_internals": "_Guarded"},
     "_response": {"_model.regression": "_Centre _Predictor"},
     "_selection": {
-        "_model.spike": "Latent _effect=effect_of _spike=spike_of _is_included=is_included "
-        "_latent_of=latent_of _select=select",
+        "_migrations": "Latent _effect _spike _latent_of _select SelectionKernel",
+        "_model.spike": "_is_included=is_included",
         "_model.horseshoe": "_shrunk",
-        "_kernels.selection": "SelectionKernel",
     },
     "_spaces": {"_core.spaces": "Binary Categorical Counts Cyclic FixedTotal Labels Ordinal"},
 }
@@ -92,6 +97,108 @@ class _NUTSState:
 
 
 jax.tree_util.register_dataclass(_NUTSState)
+# In format 1, a spike-and-slab effect is a function of a continuous latent value, which NUTS moves:
+# zero while that lies within ±`_WIDTH` slab sds, and its excess otherwise.
+_WIDTH = 0.5
+# In float32, which JAX keeps as it is when x64 is switched on or off between two fits.
+_GRID = np.linspace(-1, 1, 1025, dtype=np.float32)
+_PEAKS = np.concatenate(
+    [-np.geomspace(1e3, 1e-2, 100), np.geomspace(1e-2, 30, 100)], dtype=np.float32
+)
+
+
+def _bump(place: Any) -> Any:
+    """The spike's log-density on (-1, 1), up to a factor. Kinks would slow NUTS down."""
+    return (1 - place**2) ** 2
+
+
+def _effect(latent: Any, scale: Any) -> Any:
+    return latent - jnp.clip(latent, -_WIDTH * scale, _WIDTH * scale)
+
+
+def _latent_of(effect: Any, scale: Any) -> Any:
+    return effect + _WIDTH * scale * (effect > 0) - _WIDTH * scale * (effect < 0)
+
+
+def _spike(rate: Any) -> jax.Array:
+    """The height of the bump and the log-density at its foot, which meets the slab's."""
+
+    def log_mass(peak: Any) -> jax.Array:
+        heights = jnp.exp(peak[..., None] * _bump(_GRID))
+        return jnp.log(_WIDTH * jnp.trapezoid(heights, _GRID))
+
+    wanted = jnp.log((1 - rate) / rate * np.sqrt(2 * np.pi))
+    peak = jnp.interp(wanted, log_mass(jnp.asarray(_PEAKS)), _PEAKS)
+    return jnp.stack([peak, jnp.log1p(-rate) - log_mass(peak)]).astype(rate.dtype)
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The distribution of the latent values."""
+
+    rate: Any
+    spike: Any
+    scale: Any
+    event_shape = ()
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return jnp.shape(self.scale)
+
+    def log_prob(self, latent: jax.Array) -> jax.Array:
+        place = jnp.abs(latent) / (_WIDTH * self.scale)
+        excluded = self.spike[1] + self.spike[0] * _bump(jnp.minimum(place, 1))
+        included = jnp.log(self.rate / np.sqrt(2 * np.pi)) - (_WIDTH * (place - 1)) ** 2 / 2
+        return jnp.where(place <= 1, excluded, included) - jnp.log(self.scale)
+
+    def inside(self, shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
+        """Latent values of excluded effects."""
+        heights = jnp.exp(self.spike[0] * _bump(_GRID))
+        below = jnp.cumsum(heights) - (heights + heights[0]) / 2
+        place = jnp.interp(jax.random.uniform(seed, shape) * below[-1], below, _GRID)
+        return place.astype(self.spike.dtype) * _WIDTH * self.scale
+
+    def sample(self, sample_shape: Any = (), seed: Any = None) -> jax.Array:
+        shape, keys = (*sample_shape, *self.batch_shape), jax.random.split(seed, 3)
+        slab = self.scale * jax.random.normal(keys[0], shape, self.spike.dtype)
+        included = jax.random.bernoulli(keys[1], self.rate, shape)
+        return jnp.where(included, _latent_of(slab, self.scale), self.inside(shape, keys[2]))
+
+
+def _select(latent: Any, scale: Any, included: Any, probe: Any) -> Any:
+    return included * _effect(latent, scale) + probe
+
+
+vars(_select)["parts"] = 0, 2
+
+
+class _SelectedLatent(sparse_space.Selected):
+    def settings(self, prior: lsl.Dist) -> tuple[str, str, bool]:
+        return key_of(prior.inputs[0]), key_of(prior.inputs[2]), False
+
+    def read(self, values: Mapping[str, Any]) -> Any:
+        return _effect(values[self.name], values[self.scale])
+
+    def trial(self, effects: Any) -> dict[str, Any]:
+        probe = self.effect.value_node.kwinputs["probe"]
+        return {self.name: jnp.zeros_like(effects), probe.name: effects}
+
+    def write(self, effects: Any, values: Mapping[str, Any], key: jax.Array) -> Any:
+        rate, scale = values[self.rate], values[self.scale]
+        inside = Latent(rate, _spike(rate), scale).inside(self.shape, key)
+        return jnp.where(effects != 0, _latent_of(effects, scale), inside)
+
+
+class SelectionKernel(selection.SelectionKernel):
+    def __init__(self, position_keys: Sequence[str], effect: lsl.Var, beta: Any) -> None:
+        super().__init__(position_keys, [_SelectedLatent(effect.bijected_var, beta)], {})
+
+
+class Lines(NamedTuple):
+    """The state of that kernel."""
+
+    shifts: Any
+    curvature: Any
 
 
 def _stand_in(path: str, homes: dict[str, str]) -> None:

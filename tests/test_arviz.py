@@ -18,7 +18,8 @@ FRAME = pd.DataFrame(np.random.default_rng(0).integers(0, 2, (40, 3)), columns=N
 def fitted():
     y = dfd.response(dfd.Ising(), FRAME, coupling=dfd.spike_and_slab, temperature=1.0)
     model = lsl.Model([y])
-    dfd.attach_nuts(model)
+    # With an option, NUTS runs beside the selection kernel.
+    dfd.attach_nuts(model, da_target_accept=0.8)
     results = run(model, num_chains=2, adaptation=150, posterior=100, posterior_thinning=2)
     return model, results, dfd.to_arviz(model, results, draws=10)
 
@@ -27,7 +28,7 @@ def test_groups_and_coordinates(fitted):
     _, results, tree = fitted
     groups = {"posterior", "observed_data", "posterior_predictive", "sample_stats"}
     assert set(tree.children) == groups
-    assert set(tree["posterior"].data_vars) == {"coupling", "field"}
+    assert set(tree["posterior"].data_vars) == {"coupling", "coupling_rate", "field"}
     coupling = tree["posterior"]["coupling"].sel(edge="a$b_1-Müdigkeit / é")
     np.testing.assert_array_equal(coupling, results.get_posterior_samples()["coupling"][..., 1])
     np.testing.assert_array_equal(tree["observed_data"]["y"].sel(site=NAMES[1]), FRAME[NAMES[1]])

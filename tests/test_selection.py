@@ -1,98 +1,89 @@
 """Spike-and-slab and horseshoe priors."""
 
-import itertools
 import time
 from functools import partial
 
 import jax
-import jax.numpy as jnp
-import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
 import public_data
 import pytest
 import selection_study
-from helpers import fit, ising_rows, model_of, shared, slow_except
-from scipy.special import betaln, expit
-from scipy.stats import norm
+from helpers import fit, shared
+from scipy import stats
+from scipy.special import expit
 
 import liesel_dfd as dfd
-from liesel_dfd._kernels.flips import flip, lines_at
-
-PAIRS = list(itertools.combinations(range(3), 2))
-
-
-def integrated_inclusion(y, field, scale, log_prior):
-    """Inclusion probabilities on three sites, by a grid over each graph's couplings."""
-    rows, counts = np.unique(y, axis=0, return_counts=True)
-    grid = np.linspace(-4, 4, 81)
-    weights = norm.pdf(grid, 0, scale) * (grid[1] - grid[0])
-    graphs, evidence = list(itertools.product((0, 1), repeat=3)), []
-    for graph in graphs:
-        couplings = np.meshgrid(*(grid if edge else [0.0] for edge in graph), indexing="ij")
-        prior = np.einsum("i,j,k->ijk", *(weights if edge else [1.0] for edge in graph))
-        log_pseudo = 0.0
-        for (row, count), g in itertools.product(zip(rows, counts, strict=True), range(3)):
-            pull = sum(
-                c * row[sum(pair) - g]
-                for c, pair in zip(couplings, PAIRS, strict=True)
-                if g in pair
-            )
-            log_pseudo += count * np.log(2 * expit((2 * row[g] - 1) * (field + pull)))
-        evidence.append(np.exp(log_prior(sum(graph))) * np.sum(prior * np.exp(0.5 * log_pseudo)))
-    return np.average(graphs, axis=0, weights=evidence)
+from liesel_dfd._families.base import Prior
+from liesel_dfd._model.parameters import Parameters
 
 
-@pytest.mark.parametrize(
-    ("rate", "log_prior", "engine"),
-    [
-        (0.3, lambda k: k * np.log(0.3) + (3 - k) * np.log(0.7), dfd.LieselMCMC),
-        ((1, 2), lambda k: betaln(1 + k, 2 + 3 - k), dfd.LieselMCMC),
-        ((1, 2), lambda k: betaln(1 + k, 5 - k), gs.LieselMCMC),
-    ],
-)
+def scale_of(model, name):
+    return np.asarray(model.vars[f"{name}_scale"].value)
+
+
+def test_the_slab_follows_the_default_prior_that_it_replaces():
+    rng = np.random.default_rng(0)
+    items, x = rng.integers(0, 6, (50, 3)), rng.normal(size=(50, 2)) * [1, 1e4]
+
+    def mine(shape, name):
+        return dfd.spike_and_slab(shape, name=name, rate=0.5)
+
+    def network(**priors):
+        return lsl.Model([dfd.response(dfd.OrdinalMRF(6), items, covariates=x, **priors)])
+
+    model = network(coupling=mine, slopes=dfd.spike_and_slab)
+    np.testing.assert_allclose(scale_of(model, "coupling"), 0.2)
+    np.testing.assert_allclose(scale_of(model, "slopes").T, [2.5 / x.std(0)] * 3, rtol=1e-5)
+    given = network(coupling=partial(dfd.spike_and_slab, scale=0.7))
+    np.testing.assert_allclose(scale_of(given, "coupling"), 0.7)
+
+
 @pytest.mark.slow
-def test_inclusion_matches_numerical_integration(rate, log_prior, engine):
-    y = ising_rows(np.random.default_rng(3), np.full(3, -0.3), [0.9, 0.5, 0.0], 80)
-    coupling = dfd.spike_and_slab(3, name="coupling", scale=0.8, rate=rate)
-    model = model_of(
-        y, dfd.Pseudolikelihood(dfd.Ising(), temperature=0.5, field=-0.3, coupling=coupling)
-    )
-    draws = fit(model, engine=engine, posterior=10000)
-    expected = integrated_inclusion(y, -0.3, 0.8, log_prior)
-    print("sampled", draws["coupling_included"].mean((0, 1)), "integrated", expected)
-    assert np.any((expected > 0.15) & (expected < 0.85))
-    np.testing.assert_allclose(draws["coupling_included"].mean((0, 1)), expected, atol=0.02)
-    np.testing.assert_array_equal(draws["coupling"] != 0, draws["coupling_included"])
+@pytest.mark.parametrize("prior", [dfd.spike_and_slab, dfd.horseshoe])
+def test_prior_draws_follow_the_scale_and_the_sign_of_the_default(prior):
+    def draws(default):
+        model = lsl.Model([Parameters("", {"effect": prior}, {}).make("effect", default)])
+        return model.predict(model.sample((50,), jax.random.key(0)), ["effect"])["effect"]
+
+    scale = np.array([1e-4, 3])
+    plain, scaled = draws(Prior((2,), 1.0)), draws(Prior((2,), scale))
+    np.testing.assert_allclose(scaled, scale * plain, rtol=1e-4)
+    positive = draws(Prior((2,), 1.0, positive=True))
+    assert plain.min() < 0 <= positive.min() < positive.max()
 
 
-@pytest.mark.parametrize("error", slow_except([1.0, 0.4], 0.4))
-def test_flips_keep_an_exact_posterior_whatever_their_lines(error):
-    """Two effects and a partner under a normal likelihood, whose four graphs have closed forms."""
-    rng, rate, scale = np.random.default_rng(0), 0.2, np.array([0.7, 1.5])
-    precision, pull = np.array([[30, 8, 20], [8, 12, 9], [20, 9, 25.0]]), np.array([18, 11, 15.0])
-    odds, draws = [], []
-    for graph in itertools.product((False, True), repeat=2):
-        kept = np.array([*graph, True])
-        covariance = np.linalg.inv((precision + np.diag([*scale**-2, 0]))[np.ix_(kept, kept)])
-        mean, prior = covariance @ pull[kept], np.prod(np.where(graph, rate / scale, 1 - rate))
-        odds.append(prior * np.sqrt(np.linalg.det(covariance)) * np.exp(mean @ pull[kept] / 2))
-        draws.append(np.zeros((40_000, 3), np.float32))
-        draws[-1][:, kept] = rng.multivariate_normal(mean, covariance, 40_000)
-    before = np.array(draws)[rng.choice(4, 40_000, p=odds / np.sum(odds)), np.arange(40_000)]
+def test_positive_couplings_that_pile_up_against_zero_are_not_selected():
+    model = lsl.Model([dfd.response(dfd.CountMRF(), np.arange(12).reshape(4, 3))])
+    scores = np.array([-3.0, 0.5, 3.0])
+    draws = stats.truncnorm(-scores, np.inf, scores).rvs((2, 500, 3), random_state=0)
+    assert dfd.edges(model, {"repulsion": draws})["selected"].tolist() == [False, False, True]
 
-    def log_density(x):
-        return x @ pull - x @ precision @ x / 2
 
-    lines = lines_at(log_density, jnp.zeros(3), 2)
-    np.testing.assert_allclose(lines.shifts[:, 0], [-20 / 25, -9 / 25], rtol=1e-3)
-    lines = jax.tree.map(lambda part: error * part, lines)
-    keys = jax.random.split(jax.random.key(0), len(before))
-    settings = {"lines": lines, "rate": rate, "scale": jnp.asarray(scale), "tries": 15}
-    after = jax.vmap(partial(flip, log_density=log_density, **settings))(keys, x=before)
-    assert np.mean((before != 0) != (after != 0)) > 0.15
-    for statistic in (lambda x: x != 0, np.asarray, np.square):
-        np.testing.assert_allclose(statistic(after).mean(0), statistic(before).mean(0), atol=0.01)
+@pytest.mark.slow
+def test_a_slope_is_selected_in_any_unit():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 3))
+    y = rng.poisson(np.exp(1 + 0.3 * x[:, 0]))
+    inclusion = []
+    for unit in (1, 1e4):
+        response = dfd.response(dfd.CMP(), y, covariates=unit * (x + 5), slopes=dfd.spike_and_slab)
+        result = dfd.fit(response, seed=1, show_progress=False)
+        assert result.converged
+        inclusion.append(dfd.summary(result).loc["slopes", "inclusion"].to_numpy())
+    np.testing.assert_allclose(inclusion, [[1, 0, 0]] * 2, atol=0.1)
+    np.testing.assert_allclose(*inclusion, atol=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prior", [..., dfd.spike_and_slab], ids=["half-normal", "spike"])
+def test_one_repulsion_among_independent_counts(prior):
+    rng = np.random.default_rng(0)
+    y = rng.poisson(2, (600, 6))
+    y[:, 1] = rng.poisson(np.exp(1 - 0.15 * y[:, 0]))
+    result = dfd.fit(dfd.response(dfd.CountMRF(), y, repulsion=prior), seed=1, show_progress=False)
+    selected = dfd.edges(result)["selected"].to_numpy()
+    assert result.converged and selected[0] and selected.sum() <= 3
 
 
 @pytest.mark.slow
@@ -155,8 +146,9 @@ def test_indicators_mix_on_real_items(load):
 
 
 @pytest.mark.slow
-def test_the_median_probability_graph_recovers_a_sparse_network():
-    data = [selection_study.draw(np.random.default_rng([seed, 19]), 19) for seed in range(3)]
+@pytest.mark.parametrize("case", ["10% of edges", "50% of edges"])
+def test_the_default_rate_recovers_sparse_and_dense_networks(case):
+    data = [selection_study.draw(selection_study.CASES[case], seed) for seed in range(2)]
     found = np.array([selection_study.spike_and_slab(y) for y, _ in data])
     truth = np.array([edges for _, edges in data])
     assert found[truth].mean() >= 0.9

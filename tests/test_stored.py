@@ -133,12 +133,6 @@ def test_the_parts_of_selection_priors_stay_out_of_the_summary(quick):
     assert hidden.isdisjoint(dfd.summary(model, expected["draws"]).index.unique("variable"))
 
 
-def test_a_selection_prior_holds_no_note_that_is_no_longer_written(quick):
-    # One of them only guides starting values, so no result would show that it had been renamed.
-    old = model_at(quick / "network").vars["coupling"]
-    assert set(old.info) <= set(dfd.spike_and_slab(3, name="coupling").info)
-
-
 @pytest.mark.parametrize("changed", ["y", "covariates", "offset"])
 def test_other_data_make_a_calibration_stale_until_its_own_return(quick, changed):
     stem = quick / "count_regression"

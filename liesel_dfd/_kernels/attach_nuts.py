@@ -20,6 +20,7 @@ from .._jax.progress import progress
 from .._model.graph import upstream
 from .._model.nodes import LossNode, loss_nodes
 from .._model.supports import has_moving_support, is_box, is_discrete, own_scale, transformed
+from .attach_selection import attach_selection
 from .nuts import NUTSKernel
 from .starts import Start, find_start
 
@@ -41,9 +42,6 @@ class Block:
         estimates = checked_minima(nodes) if self.check else {}
         for node in nodes:
             estimates |= node.correction.estimate if node.correction else {}
-        for var in filter(None, map(own_scale, self.variables)):
-            if var.name in estimates and "latent_of" in var.info:
-                estimates[var.bijected_var.name] = var.info["latent_of"](estimates[var.name])
         return estimates
 
     def _feeds(self, node: LossNode) -> bool:
@@ -156,6 +154,7 @@ def attach_nuts(
     if model is not None:
         block.estimates(model)
     block.variables = [transformed(var) if has_moving_support(var) else var for var in variables]
+    block.variables = attach_selection(block, model, order)
     arguments, group = {"block": block}, f"_dfd_nuts:{uuid.uuid4().hex}"
     for var in block.variables:
         jitter: Any = Jitter(block, var)

@@ -34,6 +34,11 @@ class Parameters:
             given = lsl.Var.new_param(np.full(prior.shape, prior.start), given, name=name)
         elif callable(given):
             given = given(prior.shape, name=name)
+        # A selection prior takes the scale and the sign of the default that it replaces.
+        fits = isinstance(given, lsl.Var) and np.shape(given.value) == prior.shape
+        if fits and given.model is None and "follow" in given.info:
+            given.info.pop("follow")(prior)
+            given.update()
         named = labels is not None and isinstance(given, lsl.Var)
         if named and tuple(map(len, labels)) == np.shape(given.value):
             for ours, theirs in zip(labels, given.info.get("labels", ()), strict=False):

@@ -1,105 +1,129 @@
-"""The spike-and-slab distribution.
+"""`spike_and_slab`: effects that are exactly zero, or else normal. Saved models name these."""
 
-A spike-and-slab effect is exactly zero or normal. It is written as a function of one continuous
-latent value: zero while that lies within ±`width`, and its excess otherwise. The latent density
-puts the excluded mass inside that interval and has no jump at its ends. So NUTS moves all effects
-at once, whichever are included, and a kernel beside it makes the switches that NUTS finds hard.
-"""
-
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import liesel.model as lsl
 import numpy as np
+import tensorflow_probability.substrates.jax.distributions as tfd
 
-# Half the spike's interval, as a share of the slab's sd. It changes mixing, not the posterior.
-_WIDTH = 0.5
-# In float32, which JAX keeps as it is when x64 is switched on or off between two fits.
-_GRID = np.linspace(-1, 1, 1025, dtype=np.float32)
-_PEAKS = np.concatenate(
-    [-np.geomspace(1e3, 1e-2, 100), np.geomspace(1e-2, 30, 100)], dtype=np.float32
-)
-
-
-def _bump(place: Any) -> Any:
-    """The spike's log-density on (-1, 1), up to a factor. Kinks would slow NUTS down."""
-    return (1 - place**2) ** 2
-
-
-def effect_of(latent: Any, scale: Any) -> Any:
-    return latent - jnp.clip(latent, -_WIDTH * scale, _WIDTH * scale)
-
-
-def latent_of(effect: Any, scale: Any) -> Any:
-    return effect + _WIDTH * scale * (effect > 0) - _WIDTH * scale * (effect < 0)
-
-
-def is_included(effect: Any) -> Any:
-    return (effect != 0).astype(jnp.int8)
-
-
-def spike_of(rate: Any) -> jax.Array:
-    """The height of the bump and the log-density at its foot, which meets the slab's."""
-    # A saved model names this function. It would hold a jitted one's bytecode.
-    return _solve_spike(rate)
-
-
-@jax.jit
-def _solve_spike(rate: Any) -> jax.Array:
-    def log_mass(peak: Any) -> jax.Array:
-        heights = jnp.exp(peak[..., None] * _bump(_GRID))
-        return jnp.log(_WIDTH * jnp.trapezoid(heights, _GRID))
-
-    wanted = jnp.log((1 - rate) / rate * np.sqrt(2 * np.pi))
-    peak = jnp.interp(wanted, log_mass(jnp.asarray(_PEAKS)), _PEAKS)
-    return jnp.stack([peak, jnp.log1p(-rate) - log_mass(peak)]).astype(rate.dtype)
+from .._families.base import Prior
+from .prior_options import positive_option, shape_option
 
 
 @dataclass(frozen=True)
-class Latent:
-    """The distribution of the latent values."""
+class SpikeAndSlab:
+    """A point mass at zero, mixed with a normal or half-normal distribution."""
 
     rate: Any
-    spike: Any
     scale: Any
+    positive: Any
     event_shape = ()
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         return jnp.shape(self.scale)
 
-    def log_prob(self, latent: jax.Array) -> jax.Array:
-        return _log_prob(latent, self.rate, self.spike, self.scale)
-
-    def inside(self, shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
-        """Latent values of excluded effects."""
-        heights = jnp.exp(self.spike[0] * _bump(_GRID))
-        below = jnp.cumsum(heights) - (heights + heights[0]) / 2
-        place = jnp.interp(jax.random.uniform(seed, shape) * below[-1], below, _GRID)
-        return place.astype(self.spike.dtype) * _WIDTH * self.scale
+    def log_prob(self, value: jax.Array) -> jax.Array:
+        return _log_prob(value, self.rate, self.scale, self.positive)
 
     def sample(self, sample_shape: Any = (), seed: Any = None) -> jax.Array:
-        shape, keys = (*sample_shape, *self.batch_shape), jax.random.split(seed, 3)
-        slab = self.scale * jax.random.normal(keys[0], shape, self.spike.dtype)
+        shape, keys = (*sample_shape, *self.batch_shape), jax.random.split(seed)
+        slab = self.scale * jax.random.normal(keys[0], shape, jnp.result_type(self.scale))
         included = jax.random.bernoulli(keys[1], self.rate, shape)
-        return jnp.where(included, latent_of(slab, self.scale), self.inside(shape, keys[2]))
+        return included * jnp.where(self.positive, jnp.abs(slab), slab)
 
 
 @jax.jit
-def _log_prob(latent: jax.Array, rate: Any, spike: Any, scale: Any) -> jax.Array:
-    place = jnp.abs(latent) / (_WIDTH * scale)
-    excluded = spike[1] + spike[0] * _bump(jnp.minimum(place, 1))
-    included = jnp.log(rate / np.sqrt(2 * np.pi)) - (_WIDTH * (place - 1)) ** 2 / 2
-    return jnp.where(place <= 1, excluded, included) - jnp.log(scale)
+def _log_prob(value: jax.Array, rate: Any, scale: Any, positive: Any) -> jax.Array:
+    slab = jnp.log(rate * (1 + positive)) + jax.scipy.stats.norm.logpdf(value, 0, scale)
+    slab = jnp.where(positive & (value < 0), -jnp.inf, slab)
+    return jnp.where(value == 0, jnp.log1p(-rate), slab)
 
 
-def select(latent: Any, scale: Any, included: Any, probe: Any) -> Any:
-    """The effect. Taking the indicators as an input is what puts them into the model.
+def is_included(effect: Any) -> Any:
+    return (effect != 0).astype(jnp.int8)
 
-    `probe` is zero, except where the kernel asks for the model's slope in an excluded effect.
+
+def _effect(latent: Any, included: Any, positive: Any) -> Any:
+    """Taking the indicators puts them into the model, and calibration reads the bound here."""
+    return jnp.where(positive & (latent < 0), 0, latent)
+
+
+vars(_effect)["parts"] = 0, 1  # The arguments that tables hide.
+
+
+def is_selected(var: lsl.Var) -> bool:
+    """Whether this is the variable that holds the prior of a `spike_and_slab`."""
+    return getattr(var.dist_node, "distribution", None) is SpikeAndSlab
+
+
+def spike_and_slab(
+    shape: int | Sequence[int],
+    *,
+    name: str,
+    scale: Any = None,
+    rate: Any = None,
+    positive: bool = False,
+) -> lsl.Var:
+    """Effects that are each exactly zero, or else normal.
+
+    `fit` and `attach_nuts` give them a kernel of their own. The results hold the effects under
+    `name`, their indicators under ``f"{name}_included"``, and a learnt inclusion rate under
+    ``f"{name}_rate"``. `summary` and `edges` report inclusion probabilities.
+
+    Parameters
+    ----------
+    shape, name
+        Of the variable. `response` fills them in: ``coupling=dfd.spike_and_slab``, or
+        ``functools.partial(dfd.spike_and_slab, scale=0.5)``.
+    scale
+        The slab's standard deviation. In `response` it is that of the default prior which the
+        slab replaces, and elsewhere 1. Inclusion Bayes factors fall as it grows.
+    rate
+        The prior probability of each effect, or a pair (a, b) to learn it under a Beta(a, b)
+        prior. The default is (1, 1 + effects / 3).
+    positive
+        Whether the slab is half-normal. `response` sets it for inputs that must be positive.
+
+    Examples
+    --------
+    >>> coupling = dfd.spike_and_slab(1000, name="coupling", rate=0.2)
+    >>> draws = lsl.Model([coupling]).sample((), jax.random.key(1))["coupling_latent"]
+    >>> round(float(np.mean(draws != 0)), 1)
+    0.2
     """
-    return included * effect_of(latent, scale) + probe
+    shape = shape_option(shape)
+    sd = positive_option(1.0 if scale is None else scale, "scale", shape)
+    # Data cannot rule out small effects, so a learnt rate runs high where they say little. A prior
+    # that is worth a fixed share of the effects holds it down at any size.
+    rate = (1, 1 + np.prod(shape) / 3) if rate is None else rate
+    if np.shape(rate) == (2,):
+        a, b = positive_option(rate, "rate", (2,)).tolist()
+        rate_var = lsl.Var.new_param(a / (a + b), lsl.Dist(tfd.Beta, a, b), name=f"{name}_rate")
+        notes = {"inclusion_rate": a / (a + b), "rate_prior": (a, b)}
+    elif np.shape(rate) == () and 0 < rate < 1:
+        rate_var = lsl.Var.new_value(float(rate), name=f"{name}_rate")
+        notes = {"inclusion_rate": float(rate)}
+    else:
+        raise ValueError(f"`rate` must lie between 0 and 1, or be a pair (a, b); got {rate!r}.")
+    # Along an axis of length 1, Liesel would draw one value from the prior for all.
+    scale_var = lsl.Var.new_value(np.broadcast_to(sd, shape).copy(), name=f"{name}_scale")
+    sign = lsl.Value(np.bool_(positive), _name=f"{name}_positive")
+    prior = lsl.Dist(SpikeAndSlab, rate_var, scale_var, sign)
+    latent = lsl.Var.new_param(np.zeros(shape), prior, name=f"{name}_latent")
+    included = lsl.Var.new_calc(is_included, latent, name=f"{name}_included")
+    effect = lsl.Var.new_calc(_effect, latent, included, sign, name=name)
+    effect.bijected_var = latent
+    effect.info |= notes | {"follow": partial(_follow, scale_var if scale is None else None, sign)}
+    return effect
 
 
-vars(select)["parts"] = 0, 2  # The arguments that tables hide.
+def _follow(scale: lsl.Var | None, sign: lsl.Value, default: Prior) -> None:
+    if scale is not None:
+        scale.value = default.scale * np.ones(np.shape(scale.value))
+    sign.value = np.bool_(sign.value or default.positive)

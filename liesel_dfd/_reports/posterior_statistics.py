@@ -1,12 +1,14 @@
 """Columns of a table, from draws of shape (entries, chain, draw)."""
 
 import numpy as np
+from scipy import special
 
+from .mixing import ess_and_rhat
 from .posterior import tails
 
 type Columns = dict[str, np.ndarray]
 
-# ArviZ needs four draws in each half of a chain.
+# ESS needs four draws in each half of a chain.
 _FEWEST_DRAWS = 8
 
 
@@ -30,28 +32,39 @@ def _moving(draws: np.ndarray) -> np.ndarray:
 
 def convergence(draws: np.ndarray) -> Columns:
     """Bulk ESS and rank-normalised split R-hat; NaN for an entry that never moves."""
-    import arviz as az
-
     ess, rhat = np.full((2, len(draws)), np.nan)
     if len(moving := _moving(draws)):
-        ess[moving] = az.ess(draws[moving].astype(float), chain_axis=1, draw_axis=2)
-        # ArviZ needs two chains, so a lone chain gives its halves.
-        half = draws.shape[2] // 2
-        chains = draws if draws.shape[1] > 1 else draws[..., : 2 * half].reshape(-1, 2, half)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            rhat[moving] = az.rhat(chains[moving].astype(float), chain_axis=1, draw_axis=2)
+        ess[moving], rhat[moving] = ess_and_rhat(draws[moving])
     return {"ess": ess, "rhat": rhat}
 
 
-def inclusion(draws: np.ndarray, prior: float | np.ndarray) -> Columns:
-    """Evidence that effects are not zero, given the prior probability of that."""
-    import arviz as az
+def odds_given_the_rest(
+    included: np.ndarray, effects: np.ndarray, a: float, b: float
+) -> np.ndarray:
+    """Each entry's prior odds under a Beta(a, b) rate, as the other effects have updated them.
 
+    `effects` are all that share the rate. Given k others of m, the odds are (a + k) / (b + m - 1 -
+    k). Weighting each draw by the inverse of its entry's prior probability gives the posterior at
+    even odds for that entry alone, and so the Bayes factor for switching it on.
+    """
+    on, size = included.reshape(len(included), -1), len(effects)
+    count = np.count_nonzero(effects, axis=0).ravel()
+
+    def mean_inverse(where: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        # Half a typical draw stands in where there is none.
+        return (where @ (1 / weight) + np.mean(1 / weight) / 2) / (where.sum(1) + 1 / 2)
+
+    inside, outside = a + np.maximum(count - 1, 0), b + np.maximum(size - 1 - count, 0)
+    return mean_inverse(~on, outside) / mean_inverse(on, inside)
+
+
+def inclusion(draws: np.ndarray, prior_odds: float | np.ndarray) -> Columns:
+    """Evidence that effects are not zero, given the prior odds of that."""
     included = draws != 0
     count, share = included[0].size, included.mean((1, 2))
     ess = np.full(len(draws), count if draws.shape[2] >= _FEWEST_DRAWS else np.nan, float)
     if len(moving := _moving(included)):
-        known = az.ess(included[moving], method="mean", chain_axis=1, draw_axis=2)
+        known = ess_and_rhat(included[moving])[0]
         # An indicator that never moved has no ESS of its own, so it takes a typical one.
         ess[:] = min(np.median(known), count)
         ess[moving] = known
@@ -59,7 +72,7 @@ def inclusion(draws: np.ndarray, prior: float | np.ndarray) -> Columns:
     capped = np.clip(share, 0.5 / count, 1 - 0.5 / count)
     variance = capped * (1 - capped)
     error = np.sqrt(variance / ess)
-    factor = capped / (1 - capped) * (1 - prior) / prior
+    factor = capped / (1 - capped) / prior_odds
     return {
         "inclusion": share,
         "inclusion_mcse": error,
@@ -72,3 +85,15 @@ def inclusion(draws: np.ndarray, prior: float | np.ndarray) -> Columns:
 
 def excludes_zero(columns: Columns) -> np.ndarray:
     return (columns["lower"] > 0) | (columns["upper"] < 0)
+
+
+def clear_of_zero(draws: np.ndarray, columns: Columns, level: float) -> np.ndarray:
+    """Whether intervals exclude zero, other than merely because no draw can cross it.
+
+    Draws that pile up against zero have a mean of 1 to 1.3 sds. So where they all have one sign,
+    the normal interval must exclude zero too, which it then does for about 1 - `level` of true
+    zeros.
+    """
+    both_signs = (draws.min((1, 2)) < 0) & (draws.max((1, 2)) > 0)
+    far = np.abs(columns["mean"]) > special.ndtri(tails(level)[1]) * np.nan_to_num(columns["sd"])
+    return excludes_zero(columns) & (both_signs | far)

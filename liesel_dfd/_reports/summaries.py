@@ -14,17 +14,33 @@ from .._model.labels import entry_labels, site_labels
 from .._model.nodes import loss_node_of
 from .draws import takes_fit
 from .posterior import Posterior
-from .posterior_statistics import Columns, by_entry, convergence, excludes_zero, inclusion, location
+from .posterior_statistics import (
+    Columns,
+    by_entry,
+    clear_of_zero,
+    convergence,
+    inclusion,
+    location,
+    odds_given_the_rest,
+)
 
 logger = logging.getLogger(__name__)
 
 _UNSETTLED = 1.05
 
 
-def _columns(draws: np.ndarray, level: float, prior: Any, diagnose: bool) -> Columns:
-    entries = by_entry(draws)
+def _columns(
+    entries: np.ndarray, level: float, diagnose: bool, posterior: Posterior, switch: lsl.Var | None
+) -> Columns:
+    """`switch` is the spike-and-slab variable that makes the entries zero or not, if one does."""
     columns = location(entries, level) | (convergence(entries) if diagnose else {})
-    return columns if prior is None else columns | inclusion(entries, prior)
+    if switch is None:
+        return columns
+    odds = switch.info["inclusion_rate"] / (1 - switch.info["inclusion_rate"])
+    if "rate_prior" in switch.info:
+        effects = by_entry(posterior.values(switch.value_node, switch.name))
+        odds = odds_given_the_rest(entries != 0, effects, *switch.info["rate_prior"])
+    return columns | inclusion(entries, odds)
 
 
 def _warn_if_unsettled(table: pd.DataFrame) -> pd.DataFrame:
@@ -87,10 +103,10 @@ def entry_table(
 ) -> pd.DataFrame:
     labels, tables = posterior.labels(), {}
     for name, draws in posterior.variables(variables).items():
-        prior = posterior.model.vars[name].info.get("inclusion_rate")
-        table = pd.DataFrame(
-            _columns(draws, level, prior, diagnose), entry_labels(draws.shape[2:], labels.get(name))
-        )
+        var = posterior.model.vars[name]
+        switch = var if "inclusion_rate" in var.info else None
+        columns = _columns(by_entry(draws), level, diagnose, posterior, switch)
+        table = pd.DataFrame(columns, entry_labels(draws.shape[2:], labels.get(name)))
         # Nullable, so that the flags stay usable as masks beside variables that have none.
         tables[name] = table.astype(dict.fromkeys(table.select_dtypes(bool), "boolean"))
     return pd.concat(tables, names=["variable", "label"])
@@ -115,8 +131,8 @@ def edges(target: lsl.Var | lsl.Model, results: Any = None, *, level: float = 0.
     -------
     A row for each pair of sites, or each of the family's `edges`, with their names in ``site_1``
     and ``site_2`` and the columns of `summary`. Under `spike_and_slab`, ``selected`` marks the
-    median-probability graph. Otherwise it marks intervals that exclude zero, as all do under a
-    prior on positive values.
+    median-probability graph. Otherwise it marks intervals that exclude zero, and for couplings
+    that can only be positive, those whose normal interval excludes it too.
 
     Examples
     --------
@@ -142,9 +158,9 @@ def graph_of(target: lsl.Var | lsl.Model, results: Any, level: float, diagnose: 
     source, pairs = node.energy_inputs[name], family.pairs(len(labels.names))
     if not len(pairs):
         raise ValueError(f"Edges need two sites, but {node.title} has one. Use dfd.summary.")
-    draws = _by_pair(posterior.values(source, name), pairs, leading=2)
-    columns = _columns(draws, level, _prior_inclusion(posterior, source, pairs), diagnose)
-    columns.setdefault("selected", excludes_zero(columns))
+    draws = by_entry(_by_pair(posterior.values(source, name), pairs, leading=2))
+    columns = _columns(draws, level, diagnose, posterior, _switch_of(posterior, source, pairs))
+    columns.setdefault("selected", clear_of_zero(draws, columns, level))
     first, second = np.array(labels.names, object)[pairs.T]
     index = pd.Index(family.input_labels(name, (len(pairs),), labels)[0], name="edge")
     table = pd.DataFrame({"site_1": first, "site_2": second, **columns}, index)
@@ -158,8 +174,8 @@ def _by_pair(values: np.ndarray, pairs: np.ndarray, leading: int) -> np.ndarray:
     return values if values.ndim > leading else np.repeat(values[..., None], len(pairs), -1)
 
 
-def _prior_inclusion(posterior: Posterior, source: lsl.Node, pairs: np.ndarray) -> Any:
-    """The prior probability of an edge, if each is switched by one spike-and-slab effect."""
+def _switch_of(posterior: Posterior, source: lsl.Node, pairs: np.ndarray) -> lsl.Var | None:
+    """The spike-and-slab variable of which one effect switches each edge, if there is one."""
     found = {n.var for n in upstream([source]) if n.var and "inclusion_rate" in n.var.info}
     if len(found) != 1:
         return None
@@ -171,4 +187,4 @@ def _prior_inclusion(posterior: Posterior, source: lsl.Node, pairs: np.ndarray) 
         made = jax.vmap(lambda on: evaluate({"edges": source}, strong | {effect.name: on}))(alone)
         if np.any(np.count_nonzero(_by_pair(np.asarray(made["edges"]), pairs, 1), axis=0) != 1):
             return None
-    return effect.info["inclusion_rate"]
+    return effect
