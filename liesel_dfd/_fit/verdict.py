@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
         return max(ess / self.ess, (self.rhat - 1) / (MAX_RHAT - 1))
 
     def meets(self, ess: float) -> bool:
-        return self.fault is None and self.ess >= ess and self.rhat <= MAX_RHAT
+        return bool(self.fault is None and self.ess >= ess and self.rhat <= MAX_RHAT)
 
 
 def judge(

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import liesel.model as lsl
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
@@ -18,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 import liesel_dfd as dfd
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from helpers import ising_rows
+from helpers import fit, ising_rows
 
 
 class Case(NamedTuple):
@@ -53,8 +54,11 @@ def draw(case, seed):
 
 
 def spike_and_slab(y, rate=None):
-    response = dfd.response(dfd.Ising(), y, coupling=partial(dfd.spike_and_slab, rate=rate))
-    return dfd.edges(dfd.fit(response, seed=1, show_progress=False))["selected"].to_numpy()
+    prior = partial(dfd.spike_and_slab, rate=rate)
+    model = lsl.Model([dfd.response(dfd.Ising(), y, coupling=prior)])
+    dfd.calibrate(model)
+    draws = fit(model, num_chains=2, adaptation=100, posterior=300)
+    return draws["coupling_included"].mean((0, 1)) >= 0.5
 
 
 def lasso(y, gamma=0.25):
