@@ -226,11 +226,23 @@ def test_a_discrete_variable_that_never_moves_is_named():
 
 
 def test_a_warm_up_that_proves_too_short_is_made_longer():
-    model = slow_model(0.97)
+    model = slow_model(0.96)
     model.vars["x"].value = np.full(2, 1e4, np.float32)
     fit = dfd.fit(model, seed=1)
-    assert fit.results.get_warmup_samples()["x"].shape[1] == 1000
+    assert fit.results.get_warmup_samples()["x"].shape[1] == 500
     assert fit.converged and np.abs(draws_of(fit)).max() < 6
+
+
+@pytest.mark.slow
+def test_divergences_are_met_with_smaller_steps():
+    def skewed():
+        """The log of a gamma variable: a long tail on one side, and a cliff on the other."""
+        return lsl.Var.new_param(1.0, lsl.Dist(tfd.ExpGamma, 0.1, 1.0), name="x")
+
+    unconverged(skewed(), adaptation=150, ess=1000, match="divergent")
+    fit = dfd.fit(skewed(), seed=1, ess=1000)
+    assert fit.converged
+    assert draws_of(fit).mean() == pytest.approx(stats.loggamma(0.1).mean(), abs=1.2)
 
 
 def test_an_interrupted_fit_keeps_its_draws(monkeypatch):

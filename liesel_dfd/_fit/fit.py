@@ -57,7 +57,8 @@ def fit(
     max_draws
         The most posterior draws in each chain.
     adaptation
-        The length of the warm-up. By default it is 150, or 1,000 if that proves too short.
+        The length of the warm-up. By default it is 150; if that proves unsound, the run starts
+        again with 500, and with smaller steps for the NUTS kernel that `fit` attached.
     save_path
         A file for checkpoints and the finished fit. If it exists, the run resumes from it, with
         this call's `ess` and `max_draws`. The file of another model or seed is refused.
@@ -85,9 +86,11 @@ def fit(
         else:
             lacking = [node for node in loss_nodes(model) if not _is_ready(node)]
             calibration = calibrate_nodes(lacking, seed=seed) if lacking else None
+            own = {name for name, var in model.vars.items() if var.inference is not None}
             attach_nuts(model)
-            x64 = jax.config.jax_enable_x64
-            run = Run(model, calibration, int(seed), num_chains, shard, adaptation, ess, x64)
+            attached = [k for k, var in model.vars.items() if var.inference and k not in own]
+            options = int(seed), num_chains, shard, adaptation, ess, jax.config.jax_enable_x64
+            run = Run(model, calibration, *options, attached)
         run.file = file
         return Fit(run)._complete(lambda: run.until_enough(max_draws), "reached its limit")
 

@@ -25,8 +25,9 @@ from .verdict import FEWEST_DRAWS, Verdict, judge
 
 logger = logging.getLogger(__name__)
 
-# A short adaptation is tried first. The long one follows if the first draws show it to be unsound.
-SHORT_ADAPTATION, LONG_ADAPTATION = 150, 1000
+# A short adaptation is tried first. If that proves unsound, a long one with smaller steps follows.
+SHORT_ADAPTATION, LONG_ADAPTATION = 150, 500
+_CAREFUL_ACCEPTANCE = 0.95
 _UNSOUND_RHAT = 1.2
 _FIRST_DRAWS = 100
 # The next epoch aims past the predicted need, but never grows a run by more than this factor.
@@ -47,6 +48,9 @@ class Run:
     """None while a longer one may still be tried."""
     ess: float
     x64: bool
+    attached: list[str]
+    """The variables whose kernels `fit` chose, and so may retune."""
+    careful: bool = False
     chains: Chains | None = None
     kernels: dict[str, tuple[type, Sequence[str]]] = field(default_factory=dict)
     signature: dict[str, Any] = field(default_factory=dict)
@@ -80,18 +84,22 @@ class Run:
             if verdict is None:
                 wanted = max(_FIRST_DRAWS, math.ceil(self.ess / self.num_chains))
                 wanted = min(wanted, 2 * _FIRST_DRAWS)
-            elif self.adaptation is None and (verdict.fault or verdict.rhat > _UNSOUND_RHAT):
-                self._start_again(LONG_ADAPTATION)
+            elif self.adaptation is None and self._is_unsound(verdict):
+                self._start_again()
                 continue
+            elif verdict.fault or verdict.meets(self.ess):
+                break
             else:
-                self.settle()
-                if verdict.fault or verdict.meets(self.ess):
-                    return
                 growth = np.clip(_MARGIN * verdict.shortfall(self.ess), _LEAST_GROWTH, _MOST_GROWTH)
                 wanted = math.ceil(growth * self.draws)
             if (more := min(wanted, limit, self.room()) - self.draws) <= 0:
-                return
+                break
             self.add(more)
+        self.settle()
+
+    def _is_unsound(self, verdict: Verdict) -> bool:
+        is_early = self.draws <= 2 * _FIRST_DRAWS
+        return bool(verdict.fault or (is_early and verdict.rhat > _UNSOUND_RHAT))
 
     def room(self) -> int:
         """How many draws of each chain fit in memory, with the copies that tables make."""
@@ -119,6 +127,9 @@ class Run:
         mcmc = LieselMCMC(self.model, shard=self.shard)
         builder = mcmc.get_engine_builder(self.seed, self.num_chains, self.chains is None)
         builder.add_adaptation(self.adaptation or SHORT_ADAPTATION)
+        for kernel in builder.kernels if self.careful else ():
+            if isinstance(kernel, gs.NUTSKernel) and kernel.position_keys[0] in self.attached:
+                kernel.da_target_accept = _CAREFUL_ACCEPTANCE
         engine = builder.build()
         assert isinstance(engine, Engine)
         if self.chains is None:
@@ -132,9 +143,9 @@ class Run:
         """Keep these chains, whatever later draws show."""
         self.adaptation = self.adaptation or SHORT_ADAPTATION
 
-    def _start_again(self, adaptation: int) -> None:
+    def _start_again(self) -> None:
         self.chains, self._engine, self._judged = None, None, (None, None)
-        self.adaptation = adaptation
+        self.adaptation, self.careful = LONG_ADAPTATION, True
 
     def checkpoint(self) -> None:
         if self.file is None or jax.process_index() > 0:
