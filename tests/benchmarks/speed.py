@@ -1,22 +1,27 @@
-"""Seconds to the same precision as hand-written NumPyro, each fit in a fresh process.
+"""Seconds to the same precision as NumPyro and glmmTMB, each fit in a fresh process.
 
-    python tests/benchmarks/speed.py [WORKLOAD ...] [--sides ...] [--seeds ...] [--no-search]
+    python tests/benchmarks/speed.py [WORKLOAD ...] [--rscript PATH] [--seeds ...] [--search]
 
 The clock runs from data in memory, through compilation, to draws whose smallest effective sample
-size (ESS) of any mean or variance is at least 1,500. Each side first searches for its fastest
-settings on a seed of its own, and is then timed on the other seeds at the run length that it needs.
-The run fails if the posteriors disagree. `large_network` is for GPUs.
+size (ESS) of any mean or variance is 1,500. Our side is `dfd.fit` on its defaults, extended until
+it gets there. NumPyro runs at the settings in `SETTINGS`, or the best that `--search` finds, and
+again with another length if its first was far off. It may stop a fifth short, which favours it.
+
+The count regressions compare `dfd.fit` at an ESS of 400 with glmmTMB's point estimate. The run
+fails if two sides disagree. `large_network` is for GPUs.
 """
 
 import argparse
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import count_regressions
 import numpy as np
 import pandas as pd
 
@@ -25,20 +30,28 @@ TEMPERATURES = {"coins": 0.1, "sales": 1.64, "lattice": 0.015, "genes": 1.0, "ne
 TABLES = {"sales": "sales.csv", "genes": "brca_10.csv"}
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 RIVALS = {"tuned": {"by_hand": True}, "generic": {"by_hand": False}}
-OURS = {"family": {}, "plain": {"family": False}, "goose": {"goose": True}}
-WARMUPS = [300, 150, 500]
+OURS = ["family", "plain", "goose"]
+# Whether NumPyro's mass matrix is dense, its warm-up and its draws. `choices` has its chain method.
+SETTINGS = {
+    "coins": (False, 300, 2500),
+    "sales": (True, 300, 1000),
+    "lattice": (False, 300, 1000),
+    "genes": (False, 300, 1100),
+    "network": (False, 300, 1200),
+    "large_network": (False, 300, 1200),
+}
+# glmmTMB is stopped after this many times our own seconds.
+PATIENCE = 12
 
 
 def choices(workload, side):
-    """The values that each setting may take. The search starts from the first ones."""
-    if side in OURS:
-        return {"warmup": WARMUPS}
+    """The values that each of NumPyro's settings may take. The fastest chains come first."""
     chains = ["parallel", "vectorized", "sequential"]
     if workload == "large_network":
         chains = ["vectorized", "sequential"]
     elif workload == "network" or (workload, side) == ("genes", "generic"):
         chains = ["sequential", "vectorized"]  # parallel ones take 20 GB or more
-    return {"chains": chains, "dense": [False, True], "warmup": WARMUPS}
+    return {"chains": chains, "dense": [False, True], "warmup": [150, 300, 500]}
 
 
 def data(workload, seed):
@@ -65,48 +78,64 @@ def data(workload, seed):
 
 def one_fit(workload, side, seed, settings):
     """Runs in a process of its own. The imports are done before the clock starts."""
+    if workload in count_regressions.TABLES:
+        return count_regressions.fit_ours(workload, seed)
+
     import jax
     import liesel.goose as gs
     import rival
-    from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
     from workloads import build
 
     import liesel_dfd as dfd
 
     y, name = data(workload, seed), workload.removeprefix("large_")
-
-    def fit_ours(warmup, draws, transitions_per_draw, family=True, goose=False):
-        model = build(name, y, TEMPERATURES[name], family)
-        options = {"transitions_per_draw": transitions_per_draw} if transitions_per_draw else {}
-        dfd.attach_nuts(model, **options)
-        engine = gs.LieselMCMC if goose else dfd.LieselMCMC
-        results = engine(model).run_for_epochs(
-            seed=seed,
-            num_chains=4,
-            adaptation=warmup,
-            posterior=draws,
-            show_progress=False,
-            positions_included=["alpha"] if name == "coins" else [],
-        )
-        return jax.device_get(results.get_posterior_samples())
-
     jax.devices()
     began = time.perf_counter()
-    if side in OURS:
-        found = fit_ours(**OURS[side], **settings)
-    else:
+    if side in RIVALS:
         found = rival.fit(name, y, TEMPERATURES[name], seed=seed, **RIVALS[side], **settings)
-    seconds = time.perf_counter() - began
+        return {"seconds": time.perf_counter() - began, **measured(found), "settings": settings}
 
-    flat = np.concatenate([found[k].reshape(4, settings["draws"], -1) for k in sorted(found)], 2)
+    model = build(name, y, TEMPERATURES[name], family=side != "plain")
+    if side == "goose":
+        dfd.attach_nuts(model)
+        builder = gs.LieselMCMC(model).get_engine_builder(seed, 4)
+        builder.show_progress = False
+        builder.add_adaptation(200)
+        builder.add_posterior(500)
+        engine = builder.build()
+        engine.sample_all_epochs()
+    else:
+        fit = dfd.fit(model, seed=seed, ess=TARGET_ESS, show_progress=False)
+    seconds = 0.0
+    while True:
+        results = engine.get_results() if side == "goose" else fit.results
+        found = jax.device_get(results.get_posterior_samples())
+        seconds += time.perf_counter() - began
+        figures, draws = measured(found), len(next(iter(found.values()))[0])
+        if figures["ess"] >= TARGET_ESS:
+            return {"seconds": seconds, **figures, "settings": {"draws": draws}}
+        more = 100 * math.ceil(draws * (TARGET_ESS / figures["ess"] - 1) / 100)
+        began = time.perf_counter()
+        if side == "goose":
+            engine.append_epoch(gs.EpochConfig(gs.EpochType.POSTERIOR, more, 1, None))
+            engine.sample_all_epochs()
+        else:
+            fit.extend(more, show_progress=False)
+
+
+def measured(draws):
+    """The same figures for either side, off the clock."""
+    from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+
+    if "z" in draws:
+        draws["alpha"] = draws["mu"][..., None] + draws["sigma"][..., None] * draws["z"]
+    flat = np.concatenate([v.reshape(*v.shape[:2], -1) for _, v in sorted(draws.items())], 2)
     moments = np.concatenate([flat, (flat - flat.mean((0, 1))) ** 2], 2, dtype=float)
     return {
-        "seconds": seconds,
         "ess": float(effective_sample_size(moments).min()),
         "rhat": float(split_gelman_rubin(flat).max()),
         "mean": flat.mean((0, 1)).tolist(),
         "sd": flat.std((0, 1)).tolist(),
-        "settings": settings,
     }
 
 
@@ -125,18 +154,18 @@ def in_fresh_process(workload, side, seed, settings):
 
 
 def to_precision(workload, side, seed, settings, to_beat=math.inf):
-    """The fastest fit that is precise enough, found by changing its length; or None."""
+    """NumPyro's fastest fit that is precise enough, found by changing its length; or None."""
     precise, tried, draws = [], set(), settings["draws"]
     while draws not in tried and len(tried) < 5:
         tried.add(draws)
         fit = in_fresh_process(workload, side, seed, settings | {"draws": draws})
-        if fit["ess"] >= TARGET_ESS and fit["rhat"] <= WORST_RHAT:
+        if fit["ess"] >= 0.8 * TARGET_ESS and fit["rhat"] <= WORST_RHAT:
             precise.append(fit)
             if fit["ess"] < 1.25 * TARGET_ESS:
                 break
         elif precise or fit["seconds"] > to_beat or not fit["ess"] > 0:
             break
-        draws = 25 * math.ceil(draws * min(1.1 * TARGET_ESS / fit["ess"], 10) / 25)
+        draws = 25 * math.ceil(draws * min(TARGET_ESS / fit["ess"], 10) / 25)
     return min(precise, key=lambda fit: fit["seconds"], default=None)
 
 
@@ -144,8 +173,8 @@ def search(workload, side, settings):
     """Changes one setting at a time, and keeps each change that saves time."""
     best = to_precision(workload, side, SEARCH_SEED, settings)
     seconds, settings = (best["seconds"], best["settings"]) if best else (math.inf, settings)
-    for name, (_, *others) in choices(workload, side).items():
-        for value in others:
+    for name, values in choices(workload, side).items():
+        for value in [value for value in values if value != settings[name]]:
             fit = to_precision(workload, side, SEARCH_SEED, settings | {name: value}, seconds)
             if fit and fit["seconds"] < seconds:
                 seconds, settings = fit["seconds"], fit["settings"]
@@ -162,20 +191,40 @@ def check_agreement(fit, other):
 
 
 def compare(workload, sides, seeds, searching):
-    """A row for each side. `ratio` is the first side's median time over its own."""
     rows, first = [], {}
     for side in sides:
-        settings = {name: values[0] for name, values in choices(workload, side).items()}
-        settings["draws"] = 500 if side in OURS else 1500
-        if searching:
+        settings = dict(zip(("dense", "warmup", "draws"), SETTINGS[workload], strict=True))
+        settings["chains"] = choices(workload, side)["chains"][0]
+        if searching and side in RIVALS:
             settings = search(workload, side, settings)
         for seed in seeds:
-            fit = to_precision(workload, side, seed, settings)
+            if side in OURS:
+                fit = in_fresh_process(workload, side, seed, {})
+            else:
+                fit = to_precision(workload, side, seed, settings)
             if fit is None:
                 sys.exit(f"{side} did not reach an ESS of {TARGET_ESS} on {workload}, seed {seed}.")
             check_agreement(fit, first.setdefault(seed, fit))
-            settings = fit["settings"]
             rows.append({"workload": workload, "side": side, **fit})
+    return summarised(rows)
+
+
+def compare_with_glmmtmb(workload, seeds, rscript):
+    rows = []
+    for seed in seeds:
+        ours = in_fresh_process(workload, "family", seed, {})
+        limit = PATIENCE * ours["seconds"]
+        theirs = count_regressions.fit_glmmtmb(workload, seed, rscript, os.cpu_count(), limit)
+        shift = np.abs(np.subtract(ours["mean"], theirs.get("mean", ours["mean"])) / ours["sd"])
+        if not shift.max() < 0.5:
+            sys.exit(f"The slopes of {workload} differ from glmmTMB's by {shift.max():.2f} sd.")
+        for side, fit in {"glmmTMB": theirs, "family": ours}.items():
+            rows.append({"workload": workload, "side": side, **fit})
+    return summarised(rows)
+
+
+def summarised(rows):
+    """A row for each side. `ratio` is the first side's median time over its own."""
     table = (
         pd.DataFrame(rows)
         .groupby(["workload", "side"], sort=False)
@@ -188,22 +237,27 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("workloads", nargs="*", choices=[*TEMPERATURES, "large_network"])
-    parser.add_argument("--sides", nargs="+", choices=RIVALS | OURS, default=["tuned", "family"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[42, 43, 44])
-    parser.add_argument("--no-search", action="store_true", help="choose only the run length")
+    parser.add_argument("workloads", nargs="*", choices=[*SETTINGS, *count_regressions.TABLES])
+    parser.add_argument("--sides", nargs="+", choices=[*RIVALS, *OURS], default=["tuned", "family"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[42])
+    parser.add_argument("--search", action="store_true", help="search for NumPyro's best settings")
+    parser.add_argument("--rscript", default=shutil.which("Rscript"), help="of an R with glmmTMB")
     parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    sys.path.insert(0, str(Path(__file__).parents[1]))
     if args.one:
-        sys.path.insert(0, str(Path(__file__).parents[1]))
         print(json.dumps(one_fit(*args.one)))
         sys.exit()
     tables = []
-    for workload in args.workloads or TEMPERATURES:
+    for workload in args.workloads or [*TEMPERATURES, *count_regressions.TABLES]:
         if workload in TABLES and not (path := SHARED / TABLES[workload]).exists():
             print(f"Skipping `{workload}`: it needs {path}, which is not part of the repository.")
+        elif workload not in count_regressions.TABLES:
+            tables.append(compare(workload, args.sides, args.seeds, args.search))
+        elif args.rscript:
+            tables.append(compare_with_glmmtmb(workload, args.seeds, args.rscript))
         else:
-            tables.append(compare(workload, args.sides, args.seeds, not args.no_search))
+            print(f"Skipping `{workload}`: it needs R with glmmTMB. See --rscript.")
     if not tables:
         sys.exit("Nothing was timed.")
     print(pd.concat(tables).round(3).to_string())
