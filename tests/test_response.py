@@ -52,9 +52,13 @@ def test_each_family_has_its_stated_priors_and_takes_covariates(name, loss, scal
     assert type(model.vars["y"].dist_node) is loss
     assert set(model.parameters) == set(scales)
     np.testing.assert_array_equal(model.vars["y"].value, y)
-    # A CMP's priors widen by a rough estimate of its dispersion.
-    tight = prior_of(model, "dispersion").scale / 5 if name == "cmp" else 1
+    # Priors on counts widen by a rough estimate of the dispersion.
+    tight = (
+        prior_of(model, "dispersion").scale / scales["dispersion"] if "dispersion" in scales else 1
+    )
     assert 1 <= tight < 3
+    if name == "count_mrf":
+        scales = scales | {"field": 2.5 * np.log(y.mean(0).max() + 0.5)}
     for key, scale in scales.items():
         np.testing.assert_allclose(
             prior_of(model, key).scale / tight, scale or 0.1 / y.mean(), rtol=1e-6

@@ -23,7 +23,7 @@ def tails_fall(log_rate: AnyArray, dispersion: AnyArray) -> jax.Array:
     return jnp.all(dispersion > 0) | geometric
 
 
-def _tightness(y: np.ndarray, design: np.ndarray) -> float:
+def tightness(y: np.ndarray, design: np.ndarray) -> float:
     """A rough dispersion, at least 1, from Pearson residuals about a log-linear fit."""
     counts, found = y.reshape(len(y), -1) + 0.5, [1.0]
     x = np.column_stack([np.ones(len(y)), design - design.mean(0)])
@@ -90,7 +90,7 @@ class CMP(Family):
 
     def _rate_priors(self, y: np.ndarray, design: np.ndarray) -> dict[str, Prior]:
         """A log rate is about dispersion x log mean, so both priors widen for tight counts."""
-        shape, tight, log_mean = y.shape[1:], _tightness(y, design), np.log(y.mean(0) + 0.5)
+        shape, tight, log_mean = y.shape[1:], tightness(y, design), np.log(y.mean(0) + 0.5)
         scale = tight * max(10.0, 4 * float(np.max(log_mean)))
         return {
             "log_rate": Prior(shape, scale, start=log_mean),

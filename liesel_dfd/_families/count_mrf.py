@@ -11,7 +11,7 @@ from .._core.energy import ALL, Inputs, Layout
 from .._core.spaces import Counts
 from .._jax.arrays import AnyArray
 from .base import Accepts, Prior, Regression, by_site, log_factorial_ratio
-from .cmp import CMP, tails_fall
+from .cmp import CMP, tails_fall, tightness
 from .cmp_distribution import Distribution
 from .network import Network
 
@@ -48,11 +48,18 @@ class CountMRF(Network):
         }
 
     def priors(self, y: np.ndarray) -> dict[str, Prior]:
-        repulsion = self.coupling_prior(y, 0.1 / max(float(y.mean()), 1.0))
+        return self._priors(y, np.zeros((len(y), 0)))
+
+    def _priors(self, y: np.ndarray, design: np.ndarray) -> dict[str, Prior]:
+        """As for a CMP's log rate, the priors widen for tight counts and for large ones."""
+        tight, log_mean = tightness(y, design), np.log(y.mean(0) + 0.5)
+        repulsion = self.coupling_prior(y, 0.1 * tight / max(float(y.mean()), 1.0))
+        start = repulsion.scale / tight / y.shape[1]
         return {
-            "field": Prior(y.shape[1:], 2.5),
-            "repulsion": repulsion._replace(positive=True, start=repulsion.scale / y.shape[1]),
-            "dispersion": Prior(y.shape[1:], 2.0, True, 1.0),
+            "field": Prior(y.shape[1:], 2.5 * tight * max(1.0, log_mean.max()), start=log_mean),
+            "repulsion": repulsion._replace(positive=True, start=start),
+            "dispersion": Prior(y.shape[1:], 2.0 * tight, True, 1.0),
+            "slopes": Prior((), 2.5 * tight, by_default=False),
         }
 
     def regression(self, site_shape: tuple[int, ...]) -> Regression:
@@ -61,7 +68,7 @@ class CountMRF(Network):
             "would not scale the counts in proportion. Give the log exposure as a covariate, "
             "whose slopes are then estimated, or model independent counts with dfd.CMP()."
         )
-        return Regression("field", no_offset=why)
+        return Regression("field", no_offset=why, priors=self._priors)
 
     def log_q(
         self, y: jax.Array, field: AnyArray, repulsion: AnyArray, dispersion: AnyArray = 1.0

@@ -12,7 +12,7 @@ from .._core.energy import ALL, MAX_PRECOMPUTED, Description, Inputs, Layout, at
 from .._core.spaces import Labels, Space
 from .._jax.arrays import AnyArray
 from .._jax.program import compiled
-from .base import Accepts, Family
+from .base import Accepts, Family, Prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,25 @@ class ExponentialFamily(Family):
         if self.names is not None and len(self.names) != count:
             raise ValueError(f"There are {count} statistics, but {len(self.names)} `names`.")
         return {"natural": Accepts([(count,), ()] if count == 1 else [(count,)], [(count,)])}
+
+    def priors(self, y: np.ndarray) -> dict[str, Prior]:
+        prior = super().priors(y)["natural"]
+        return {
+            "natural": prior._replace(start=self._like_poisson(y)) if self.space.endless else prior
+        }
+
+    def _like_poisson(self, y: np.ndarray) -> np.ndarray:
+        """A start that has a normaliser, which θ = 0 may not have: log q rises like a Poisson's."""
+        sites, mean = y[0].size, y.mean(0).ravel()
+        counts = np.round(np.geomspace(1, 20 * (int(y.max()) + 1), 32)) - 1
+        own = np.eye(sites)[:, None]
+        states = (np.round(mean) * (1 - own) + own * counts[:, None]) + np.stack([0 * own, own])
+        states = states.reshape(-1, *y.shape[1:]).astype(int)
+        with jax.enable_x64():
+            values = np.asarray(compiled(jax.vmap(self._with_base), states, quick=True)(states))
+        steps = np.diff(values.reshape(2, sites * len(counts), -1), axis=0)[0]
+        wanted = np.log((mean[:, None] + 0.5) / (counts + 1)).ravel()
+        return np.linalg.lstsq(steps[:, :-1], wanted - steps[:, -1])[0]
 
     def log_q(self, y: jax.Array, natural: AnyArray) -> jax.Array:
         return self._with_base(y) @ jnp.append(natural, 1.0)

@@ -42,14 +42,15 @@ def response(
     `OrdinalMRF`               threshold of level k N(0, 5 k), coupling N(0, 1 / (K - 1))
     `Potts`, `Lattice`         field N(0, 2.5), coupling N(0, 1)
     `CMP`, on the log mean     intercept N(0, 10), dispersion half-Cauchy(5)
-    `CMP`, otherwise           log_rate N(0, max(10, 4 log mean count)), dispersion
-                               half-normal(5). These and the slopes' priors widen by a rough
-                               estimate of the dispersion, where that is above 1.
-    `CountMRF`                 field N(0, 2.5), dispersion half-normal(2), repulsion
-                               half-normal(0.1 / max(1, mean count))
+    `CMP`, otherwise           log_rate N(0, t max(10, 4 m)), dispersion half-normal(5 t)
+    `CountMRF`                 field N(0, 2.5 t max(1, m)), dispersion half-normal(2 t), repulsion
+                               half-normal(0.1 t / max(1, mean count))
     `NoncentralHypergeometric` log_odds N(0, 2.5)
     `ExponentialFamily`        natural N(0, 5)
     ========================== =================================================================
+
+    Here m is the largest log mean count, and t a rough estimate of the dispersion if that is above
+    1. A log rate is about their product, so t widens the priors of its slopes too.
 
     Parameters
     ----------
