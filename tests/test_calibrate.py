@@ -165,7 +165,7 @@ def test_a_whole_starting_value_under_a_continuous_prior_is_refused():
 
 def test_an_effect_for_each_count_is_refused():
     node = dfd.LogisticRatio(dfd.CMP(), log_rate=normal("effect", 40), dispersion=1.0)
-    with pytest.raises(ValueError, match="40 free effects for the 40 observations"):
+    with pytest.raises(ValueError, match=r"about 1 of the 40 rows.*Use dfd.Pseudolikelihood"):
         dfd.calibrate(model_of(np.random.default_rng(0).poisson(3, 40), node))
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from .._estimation.matrices import whitening
 from .._estimation.minima import ConvergenceError, box_of
 from .._estimation.quasi_newton import Minimum, descend
-from .._estimation.surface import Surface, Weights
+from .._estimation.surface import Surface
+from .._estimation.weights import Weights
 from .._jax.program import compiled
 from .._model.graph import upstream
 

@@ -13,22 +13,23 @@ from .._core.correction import Correction
 from .._estimation.basin import require_basin
 from .._estimation.cut import Cut, sampled_cut
 from .._estimation.matrices import whitening
-from .._estimation.minima import ConvergenceError, box_of, exact_fit, moved_most, smoothed_fit
-from .._estimation.surface import MAX_HESSIAN_SIZE, MAX_HESSIAN_WORK, Sum, Surface, Weights
+from .._estimation.minima import ConvergenceError, exact_fit, moved_most, smoothed_fit
+from .._estimation.quasi_newton import Minimum
+from .._estimation.surface import MAX_HESSIAN_SIZE, MAX_HESSIAN_WORK, Sum, Surface
 from .._jax.arrays import unflatten
 from .._jax.memory import require_memory
 from .._jax.progress import progress
 from .._model.graph import evaluate
 from .._model.nodes import LossNode, loss_nodes
+from .axes import FULL_RANK, axes_of
 from .bootstrap import bootstrap_temperature
+from .effects import effects_of, rows_for_each, without_scales
+from .few_rows import needs_no_correction
+from .penalised import penalised_fit
 from .rare_counts import require_coverage
-from .sandwich import sandwich
-from .stretch import Axes, axes_of, stretched
+from .stretch import stretched
 
 logger = logging.getLogger(__name__)
-
-# Above this, a bounded loss's exact minimum is not sought: one Newton step stands in for it.
-_MANY_PARAMETERS = 1500
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +38,8 @@ class Calibration:
 
     Entries are those of the variables that identify the losses: ``alpha`` rather than ``mu``,
     ``sigma`` and ``z``. An entry that the data cannot tell has an infinite standard error.
+    Random effects and smooths are shrunk as in a mixed model. A likelihood that needs no
+    correction is not fitted, and has no entries.
     """
 
     method: str
@@ -63,7 +66,7 @@ class Calibration:
     def table(self, *, level: float = 0.95) -> pd.DataFrame:
         """Estimates, standard errors and normal intervals, one row for each entry."""
         estimate, error = (
-            np.concatenate([np.ravel(value) for value in values.values()])
+            np.concatenate([[], *map(np.ravel, values.values())])
             for values in (self.estimate, self.std_error)
         )
         lower, upper = (estimate + z * error for z in stats.norm.interval(level))
@@ -71,6 +74,10 @@ class Calibration:
         return pd.DataFrame(columns, index=self._names)
 
     def __repr__(self) -> str:
+        if not self.estimate:
+            return (
+                "Calibration: the loss is the likelihood, and the posterior is that of exact Bayes."
+            )
         heading = f"Calibration ({self.method}), with 95% normal intervals"
         if self.method == "scalar":
             listed = ", ".join(f"{value:.4g} for {k}" for k, value in self.temperatures.items())
@@ -84,7 +91,7 @@ class _NodeResult(NamedTuple):
     correction: Correction
     cut: Cut
     estimate: np.ndarray
-    axes: Axes
+    precision: np.ndarray
 
 
 def calibrate(
@@ -154,6 +161,36 @@ def _calibrate_node(
     node: LossNode, method: str, seed: int, resamples: int, check: bool
 ) -> _NodeResult:
     cut = sampled_cut(node)
+    groups = rows_for_each(node, cut) if method == "sandwich" else {}
+    if needs_no_correction(node, cut, groups):
+        plain = replace(_plain_correction(node, cut, cut.start), estimate={})
+        return _NodeResult(plain, replace(cut, shapes={}), np.zeros(0), np.zeros((0, 0)))
+    cut = without_scales(node, cut, list(groups)) if groups else cut
+    surface = _affordable_surface(node, cut)
+    effects = effects_of(node, cut, list(groups)) if method == "sandwich" else []
+
+    if effects:
+        start = None if node.loss.bounded else _free_fit(surface, False, check)[1]
+        marginal = penalised_fit(surface, effects, list(groups), start)
+        x = best = marginal.x
+    else:
+        marginal, (x, best, fit) = None, _free_fit(surface, method == "scalar", check)
+    if check:
+        require_coverage(surface, best, seed)
+    plain = _plain_correction(node, cut, best)
+    if method == "scalar":
+        assert fit is not None
+        temperature = bootstrap_temperature(surface, fit, resamples, seed)
+        correction = replace(plain, temperature=temperature)
+        return _NodeResult(correction, cut, best, temperature * fit.curvature)
+
+    axes = axes_of(surface, x, best, marginal, seed)
+    root = axes.dual / np.sqrt(axes.variances)[:, None]
+    precision = root.T @ root + (0.0 if marginal is None else marginal.precision_of_effects)
+    return _NodeResult(stretched(plain, surface, x, axes, marginal), cut, best, precision)
+
+
+def _affordable_surface(node: LossNode, cut: Cut) -> Surface:
     size, rows = len(cut.start), len(node.observations.codes)
     job = f"Calibrating {size:,} parameters on {rows:,} rows"
     remedy = "Use fewer sites or a sparse graph, or give the node a temperature."
@@ -165,44 +202,31 @@ def _calibrate_node(
             f"{job} would take hours. The limits are {MAX_HESSIAN_SIZE:,} parameters, and "
             f"{MAX_HESSIAN_WORK:.0e} for parameters x neighbours, here {surface.work:.1e}. {remedy}"
         )
+    return surface
 
+
+def _free_fit(
+    surface: Surface, scalar: bool, check: bool
+) -> tuple[np.ndarray, np.ndarray, Minimum | None]:
+    """Where to take H and J; the minimum without priors, or its stand-in; and how it was found."""
+    node, cut = surface.node, surface.cut
     start = smoothed_fit([surface], refine=node.loss.bounded)
-    sought = method == "scalar" or not node.loss.bounded or size <= _MANY_PARAMETERS
-    fit = exact_fit([surface], [1.0], start) if sought else None
+    needed = scalar or not node.loss.bounded
+    fit = exact_fit([surface], [1.0], start) if needed or surface.size <= FULL_RANK else None
     if check and fit is not None:
         require_basin([surface], start, fit)
-    if fit is not None and not fit.converged and (method == "scalar" or not node.loss.bounded):
+    if fit is not None and not fit.converged and needed:
         raise ConvergenceError(
             f"The loss of {node.title} has no minimum to calibrate at: it keeps falling along "
             f"{moved_most(cut, start, fit.x)}. Use a bounded loss with the default method."
         )
     best = fit.x if fit is not None and fit.converged else start.x
-    if check:
-        require_coverage(surface, best, seed)
-    plain = _plain_correction(node, cut, best)
-
-    if method == "scalar":
-        assert fit is not None
-        temperature = bootstrap_temperature(surface, fit, resamples, seed)
-        basis = whitening(fit.curvature)
-        axes = Axes(basis, np.full(basis.shape[1], 1 / temperature), basis.T @ fit.curvature)
-        return _NodeResult(replace(plain, temperature=temperature), cut, best, axes)
-
-    x = start.x if node.loss.bounded else best
-    parts = sandwich(surface, x, seed)
-    axes = axes_of(surface, x, parts)
-    # Where there is no minimum inside the bounds, one Newton step shows where the data point.
-    slope = surface.at(best, "slope", Weights(own=surface.weight))
-    centre = best - axes.basis @ (axes.basis.T @ slope)
-    correction = stretched(plain, surface, x, centre, axes, parts.dispersion)
-    return _NodeResult(correction, cut, best, axes)
+    return start.x if node.loss.bounded else best, best, fit
 
 
 def _plain_correction(node: LossNode, cut: Cut, x: np.ndarray) -> Correction:
     # Away from zero, so that a change in any covariate shows in the inputs.
-    box = box_of(cut)
-    nudge = np.random.default_rng(0).uniform(0.01, 0.02, len(x)) * np.where(x == 0, 1, np.abs(x))
-    nudged = cut.position(np.where(x + nudge < box.upper, x + nudge, x - nudge))
+    nudged = cut.position(cut.nudged(x))
     probe = {name: value.astype(cut.dtypes[name]) for name, value in nudged.items()}
     probe |= {name: np.asarray(value) for name, value in cut.held.items()}
     inputs = {k: np.asarray(v) for k, v in evaluate(node.kwinputs, probe).items()}
@@ -216,16 +240,15 @@ def _summarise(method: str, nodes: list[LossNode], results: list[_NodeResult]) -
     places, names = unflatten(np.arange(size), shapes), np.empty(size, object)
     estimate, precision, pull = np.zeros(size), np.zeros((size, size)), np.zeros(size)
     for result in results:
-        own = np.concatenate([places[name].ravel() for name in result.cut.shapes])
-        root = result.axes.dual / np.sqrt(result.axes.variances)[:, None]
-        precision[np.ix_(own, own)] += root.T @ root
-        pull[own] += root.T @ (root @ result.estimate)
+        own = np.concatenate([[], *(places[k].ravel() for k in result.cut.shapes)]).astype(int)
+        precision[np.ix_(own, own)] += result.precision
+        pull[own] += result.precision @ result.estimate
         names[own], estimate[own] = result.cut.names(), result.estimate
-    errors = whitening(precision)
+    errors = whitening(precision) if size else precision
     covariance = errors @ errors.T
     if len(results) > 1:
         estimate += covariance @ (pull - precision @ estimate)
-    told = np.einsum("ij,ji->i", covariance, precision) > 1 - 1e-3
+    told = np.einsum("ij,ij->i", covariance, precision) > 1 - 1e-3
     return Calibration(
         method,
         unflatten(estimate, shapes),

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import linalg
 
 from .._core.loss_table import dense_table
 from .._core.simulator import Simulator
-from .._estimation.matrices import whitening
-from .._estimation.surface import Surface, Weights
+from .._estimation.matrices import eigen, whitening
+from .._estimation.surface import Surface
+from .._estimation.weights import Weights
 from .._jax.program import compiled
 
 # The shrinkage target counts as this many informative rows.
@@ -31,78 +31,82 @@ class Sandwich(NamedTuple):
     """H and J, in the coordinates z of x = basis @ z, which leave out flat directions."""
 
     basis: np.ndarray
-    curvature: np.ndarray
+    curvature: np.ndarray | None
+    """None for the identity."""
     variance: np.ndarray
     dispersion: float
     """The multiple of the identity that J is shrunk towards."""
 
 
-def sandwich(surface: Surface, x: np.ndarray, seed: int) -> Sandwich:
-    second, own = surface.at(x, "second_moment"), Weights(own=surface.weight)
-    basis = whitening(surface.hessian(x, Weights(gram=surface.per_move(second))))
-    if surface.table.loss.conditional and len(second) > 1:
-        basis = basis @ whitening(surface.hessian(x, own, basis))
-    leverage = surface.per_move(surface.at(x, "fourth_moment")) * surface.squares(x, basis)
-    leverage, axes = linalg.eigh(surface.hessian(x, Weights(gram=leverage), basis), driver="evd")
-    basis, leverage = basis @ axes, np.maximum(leverage, 0)
+def sandwich(
+    surface: Surface, x: np.ndarray, span: np.ndarray | None, draws: list[np.ndarray], seed: int
+) -> Sandwich:
+    """H at x and J averaged over `draws`, along the columns of `span` or else in all directions."""
+    loss, rows = surface.table.loss, int(surface.table.counts.sum())
+    conditional = loss.conditional or (loss.bounded and surface.shape[0] == 1)
+    basis, leverage = _leverage_axes(surface, x, span, conditional)
+    size, found = len(leverage), [surface.scores(draw, basis) for draw in draws]
+    scores = np.vstack([part.rows for part in found]) / np.sqrt(len(draws))
+    curvature = None if conditional else surface.hessian(x, surface.own, basis)
 
-    curvature, scores, term_variance = _scores(surface, x, basis)
-    loss, rows, size = surface.table.loss, int(surface.table.counts.sum()), len(leverage)
     residual_share = 1 - np.minimum(leverage, _SATURATED)
     simulate = rows < _FEW_ROWS or leverage.mean() > _SATURATED
-    if rows > 1 and (loss.conditional or (loss.bounded and len(second) == 1)):
+    if rows > 1 and conditional:
         # A conditional's terms have J = H, so how much smaller they are tells the overfit.
+        term_variance = np.mean([part.term_squares for part in found], axis=0)
         residual_share[:] = min(1.0, np.average(term_variance, weights=_weight(leverage, rows)))
         simulate = rows < _FEW_ROWS and (leverage.mean() <= _SATURATED or size < rows)
     elif rows >= _FEW_ROWS and surface.table.layout.sites == 1 and 2 * size >= rows:
         raise ValueError(
-            f"There are {size} free effects for the {rows} observations of "
-            f"{surface.node.title}. With two observations or fewer for each, a neighbour loss is "
-            "too unlike a likelihood to be calibrated, and a variance of the effects would come "
-            "out wrong. Drop the effect for each row (a CMP dispersion models overdispersion), or "
-            "use Pseudolikelihood or an exact likelihood."
+            f"There are {size} free effects for the {rows} observations of {surface.node.title}, "
+            "too many for a neighbour loss to be calibrated. Use dfd.Pseudolikelihood."
         )
+    del found
     known = surface.node.energy.normalisable(surface.inputs(x)) if simulate else None
     if simulate and (known is None or known or rows < 2 * size + 2):
         scores = _simulated_scores(surface, x, seed) @ basis
         rows, residual_share, leverage = len(scores), np.ones(size), np.zeros(size)
         scores = (scores - scores.mean(0)) / np.sqrt(rows - 1)
 
-    variance = scores.T @ scores / np.sqrt(np.outer(residual_share, residual_share))
-    weight = _weight(leverage, rows)
+    scores /= np.sqrt(residual_share)
+    variance, weight = scores.T @ scores, _weight(leverage, rows)
     # A saturated fit has no residuals, so its dispersion gets a pseudo-observation of 1.
     pseudo = float(leverage.min() > _SATURATED) * weight.mean()
     dispersion = (weight @ np.diag(variance) + pseudo) / (weight.sum() + pseudo)
     # A direction that rests on a row or two shows its fit, not its variance.
     weight *= np.clip(2 - 2 * leverage / _SATURATED, 0, 1)
-    variance *= np.sqrt(np.outer(weight, weight))
+    variance *= np.sqrt(weight)
+    variance *= np.sqrt(weight)[:, None]
     variance[np.diag_indices_from(variance)] += (1 - weight) * dispersion
     return Sandwich(basis, curvature, variance, float(dispersion))
+
+
+def _leverage_axes(
+    surface: Surface, x: np.ndarray, span: np.ndarray | None, conditional: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Directions along which the terms' model-based variance is 1, and the leverage in each."""
+    gram = Weights(gram=surface.per_move(surface.at(x, "second_moment")))
+    # A conditional's variance is its Hessian. Unless the model is linear, only the Gram matrix
+    # is sure to be flat wherever the loss is.
+    for weights in [gram] * (not (conditional and surface.design)) + [surface.own] * conditional:
+        white = whitening(surface.hessian(x, weights, span))
+        span = white if span is None else span @ white
+    assert span is not None
+    leverage = surface.per_move(surface.at(x, "fourth_moment")) * surface.squares(x, span)
+    leverage, axes = eigen(surface.hessian(x, Weights(gram=leverage), span))
+    return span @ axes, np.maximum(leverage, 0)
+
+
+def shrunk_variances(scores: np.ndarray, target: float) -> np.ndarray:
+    """The diagonal of J from the rows' scores, shrunk by the number of rows that inform each."""
+    squares = np.sum(scores**2, axis=0)
+    informative = squares**2 / np.maximum(np.sum(scores**4, axis=0), np.finfo(float).tiny)
+    return (informative * squares + _TARGET_ROWS * target) / (informative + _TARGET_ROWS)
 
 
 def _weight(leverage: np.ndarray, rows: int) -> np.ndarray:
     """The weight of the observed scores in each direction, which 1 / leverage rows inform."""
     return 1 / (1 + _TARGET_ROWS * leverage + len(leverage) / rows)
-
-
-def _scores(
-    surface: Surface, x: np.ndarray, basis: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """H; centred scores S with S'S = J; and J's diagonal without products of different terms."""
-    table, curvature, scores, squares = surface.table, [], [], []
-    per_unit = 1 / np.maximum(surface.weight, 1)
-    own, names = Weights(own=surface.weight), ("curvature", "scores", "term_squares")
-    for products, by_unit, term_squares in surface.sweeps(x, own, basis.T, *names):
-        curvature.append(products)
-        scores.append(table.incidence @ (by_unit * per_unit).T)
-        squares.append(term_squares)
-    hessian, by_row = np.concatenate(curvature) @ basis, np.hstack(scores)
-    by_row -= table.counts @ by_row / table.counts.sum()
-    return (
-        (hessian + hessian.T) / 2,
-        by_row * np.sqrt(table.counts)[:, None],
-        np.concatenate(squares),
-    )
 
 
 def _simulated_scores(surface: Surface, x: np.ndarray, seed: int) -> np.ndarray:

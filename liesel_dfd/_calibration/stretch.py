@@ -6,7 +6,6 @@ temperature x C'HC = H J⁻¹ H. The priors still see x itself.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,77 +13,50 @@ from scipy import linalg
 
 from .._core.correction import Correction, Stretch
 from .._core.loss_table import dense_table
-from .._estimation.matrices import whitening
-from .._estimation.surface import Surface, Weights
+from .._estimation.surface import Surface
 from .._jax.arrays import distinct
 from .._jax.program import compiled
-from .sandwich import Sandwich
+from .axes import FULL_RANK, Axes
+from .penalised import Marginal
 
-# With more parameters, a full C would cost far more than the loss. Only the directions that
-# need the most stretching keep their own factor.
-_FULL_RANK = 1500
+# Past `FULL_RANK`, only the directions that need the most stretching keep their own factor.
 _LOW_RANK = 256
 # Entries of the Jacobian of the log-ratios, if they are to be stretched in place of x.
 _CHEAP_JACOBIAN = 2e5
 _MAX_JACOBIAN = 5e7
 
 
-class Axes(NamedTuple):
-    """Directions in which H is the identity and J is diagonal."""
-
-    basis: np.ndarray
-    variances: np.ndarray
-    dual: np.ndarray
-    """The coordinates of a displacement: dual @ basis is the identity."""
-
-
-def axes_of(surface: Surface, x: np.ndarray, parts: Sandwich) -> Axes:
-    white = whitening(parts.curvature)
-    variances, rotation = linalg.eigh(white.T @ parts.variance @ white, driver="evd")
-    basis = parts.basis @ (white @ rotation)
-    # Whatever the loss does not see must have no coordinates, so the dual comes from a Gram
-    # matrix of the log-ratios, which is blind to exactly that.
-    gram = Weights(gram=surface.per_move(surface.at(x, "second_moment")))
-    seen = surface.products(x, gram, basis.T)
-    return Axes(basis, variances, linalg.solve(seen @ basis, seen, assume_a="sym"))
-
-
 def stretched(
-    plain: Correction,
-    surface: Surface,
-    x: np.ndarray,
-    centre: np.ndarray,
-    axes: Axes,
-    dispersion: float,
+    plain: Correction, surface: Surface, x: np.ndarray, axes: Axes, fit: Marginal | None
 ) -> Correction:
     """Add the temperature and the stretch to a correction that has neither."""
-    count, bounded = len(axes.variances), surface.table.loss.bounded
-    magnitude = 1 / np.exp(np.mean(np.log(axes.variances)))
-    # A bounded loss is tempered as far as it can be, which keeps its shape where data are few.
-    # The DFD is stretched in place of that, which keeps chains deep inside its basin.
-    temperature = magnitude if count == 1 or count > _FULL_RANK else 1 / dispersion
-    temperature = temperature if bounded or count > _FULL_RANK else max(magnitude, 1.0)
-    factors = 1 / np.sqrt(temperature * axes.variances)
-    corrected = replace(plain, temperature=float(temperature))
-    if count == 1 and np.isclose(factors[0], 1):
+    table, count = surface.table, len(axes.variances)
+    small = np.zeros(len(x), bool) if fit is None else fit.small
+    factors = 1 / np.sqrt(axes.temperature * axes.variances)
+    corrected = replace(plain, temperature=axes.temperature)
+    if np.allclose(factors, 1):
         return corrected
-    rank = count if count <= _FULL_RANK else _LOW_RANK
-    top = np.argsort(-np.abs(np.log(factors)))[:rank]
-    curved, redundant = _curvature_of_inputs(surface, x, axes)
-    entries = float(surface.table.rows) * surface.table.layout.sites * surface.shape[0] * count
-    if surface.table.loss.sums_counts:
-        # Its terms are no function of the log-ratios, and a redundant x cannot be stretched.
-        curved, redundant, factors = False, False, np.ones_like(factors) if redundant else factors
-    if redundant or (curved and count > 1 and entries <= _CHEAP_JACOBIAN):
-        if entries > _MAX_JACOBIAN:
-            raise ValueError(
-                f"The loss of {surface.node.title} sees only a combination of "
-                f"{', '.join(surface.cut.shapes)}, and the model is too large to correct without "
-                "knowing it. Give that combination, such as sigma * z, its own lsl.Var.new_calc."
-            )
-        return _on_ratios(corrected, surface, x, axes.dual @ (centre - x), axes.basis, factors)
-    stretch = Stretch(centre, axes.basis[:, top] * (factors[top] - 1), axes.dual[top])
-    return replace(corrected, stretch=stretch, shapes=surface.cut.shapes)
+    linear = surface.design is not None or small.any()
+    curved, redundant = (False, False) if linear else _curvature_of_inputs(surface, x, axes)
+    entries = float(table.rows) * table.layout.sites * surface.shape[0] * count
+    if redundant and table.loss.sums_counts and table.is_likelihood(surface.node.energy_inputs):
+        return corrected
+    if redundant and (entries > _MAX_JACOBIAN or table.loss.sums_counts):
+        raise ValueError(
+            f"The loss of {surface.node.title} sees only a combination of "
+            f"{', '.join(surface.cut.shapes)}, and cannot be corrected without knowing it. Give "
+            "that combination, such as sigma * z, its own lsl.Var.new_calc."
+        )
+    # A sum over counts is no function of the log-ratios.
+    cheap = entries <= _CHEAP_JACOBIAN and not table.loss.sums_counts
+    if redundant or (curved and count > 1 and cheap):
+        return _on_ratios(corrected, surface, x, axes.dual @ (axes.centre - x), axes.basis, factors)
+    top = np.argsort(-np.abs(np.log(factors)))[: count if count <= FULL_RANK else _LOW_RANK]
+    left = axes.basis[np.ix_(~small, top)] * (factors[top] - 1)
+    stretch = Stretch(axes.centre[~small], left, axes.dual[np.ix_(top, ~small)])
+    left_alone = surface.cut.position(small)
+    shapes = {k: shape for k, shape in surface.cut.shapes.items() if not left_alone[k].any()}
+    return replace(corrected, stretch=stretch, shapes=shapes)
 
 
 def _curvature_of_inputs(surface: Surface, x: np.ndarray, axes: Axes) -> tuple[bool, bool]:

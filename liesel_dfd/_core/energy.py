@@ -162,6 +162,14 @@ class Energy:
 
         return conditional_terms(ratios, y, shared, layout.integer)
 
+    def natural_parameters(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array | None:
+        """The few numbers that fix each full conditional on `Counts`, shape (k, sites, rows)."""
+        return None
+
+    def natural_terms(self, y: AnyArray, natural: jax.Array) -> jax.Array:
+        """`count_terms`, from the `natural_parameters`."""
+        raise NotImplementedError
+
     def differences_log_q(self, described: bool) -> bool:
         """Whether log-ratios lose digits as log q grows, with or without `describe`."""
         return type(self).log_ratios is Energy.log_ratios and not described

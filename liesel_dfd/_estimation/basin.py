@@ -16,7 +16,8 @@ from .known_curvature import keep_curvature
 from .matrices import positive_root, whitening
 from .minima import Smoothed, exact_fit, leading, moved_most, scales_of, smoothed_fit
 from .quasi_newton import Minimum
-from .surface import Surface, Weights
+from .surface import Surface
+from .weights import Weights
 
 # A minimum is refused if it is this many standard errors from the convex loss's estimate,
 _TOO_FAR = 4.0

@@ -38,6 +38,12 @@ class Cut:
     def position(self, flat: Any) -> dict[str, Any]:
         return unflatten(flat, self.shapes)
 
+    def nudged(self, x: np.ndarray, share: float = 0.01) -> np.ndarray:
+        """A position near x and within the bounds, at which no entry is zero."""
+        step = np.random.default_rng(0).uniform(share, 2 * share, len(x))
+        step = np.minimum(step * np.where(x == 0, 1, np.abs(x)), (self.upper - self.lower) / 2)
+        return np.where(x + step < self.upper, x + step, x - step)
+
     def names(self) -> list[str]:
         """A name for each entry of the flat vector."""
         return [
@@ -84,9 +90,9 @@ def find_cut(nodes: Sequence[LossNode], is_free: Callable[[lsl.Var], bool]) -> C
 def sampled_cut(node: LossNode) -> Cut:
     """The cut of what MCMC will move; or of all parameters, if none has a prior or kernel yet."""
     cut = find_cut([node], is_sampled)
-    if not cut.shapes:
+    if not cut.shapes and not cut.held:
         cut = find_cut([node], lambda var: var.parameter and var.strong)
-    if not cut.shapes:
+    if not cut.shapes and not cut.held:
         raise ValueError(
             f"No parameter feeds {node.title}. Make its inputs with lsl.Var.new_param."
         )

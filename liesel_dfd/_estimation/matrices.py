@@ -6,6 +6,7 @@ import numpy as np
 from scipy import linalg
 
 _RIDGE = 1e-11
+_LARGE = 1000
 
 
 def equilibrate(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -42,13 +43,20 @@ def positive_root(matrix: np.ndarray, ridge: float = _RIDGE) -> np.ndarray:
         return linalg.cholesky((vectors * values) @ vectors.T) * scale
 
 
-def whitening(matrix: np.ndarray) -> np.ndarray:
+def whitening(matrix: np.ndarray, flat: float = 1e-12) -> np.ndarray:
     """Columns W with W' |matrix| W = I, that span the directions in which it is not flat."""
     scale, unit = equilibrate(matrix)
     # Where nothing is near flat, Cholesky does it in a tenth of the time.
-    root, failed = linalg.lapack.dpotrf(unit)
-    if not failed and linalg.lapack.dpocon(root, np.linalg.norm(unit, 1))[0] > 1e-10:
-        return linalg.lapack.dtrtri(root)[0] / scale[:, None]
+    root, failed = linalg.lapack.dpotrf(unit.T)
+    if not failed and linalg.lapack.dpocon(root, linalg.norm(unit, 1))[0] > 100 * flat:
+        return linalg.lapack.dtrtri(root, overwrite_c=True)[0] / scale[:, None]
     values, vectors = linalg.eigh(unit, driver="evd")
-    kept = np.abs(values) > 1e-12 * np.abs(values).max()
-    return vectors[:, kept] / np.sqrt(np.abs(values[kept])) / scale[:, None]
+    curved = np.abs(values) > flat * np.abs(values).max()
+    return vectors[:, curved] / np.sqrt(np.abs(values[curved])) / scale[:, None]
+
+
+def eigen(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues and eigenvectors of a whitened matrix; of a large one, to six digits."""
+    rounded = matrix.astype(np.float32 if len(matrix) > _LARGE else float)
+    values, vectors = linalg.eigh(rounded.T, driver="evd", overwrite_a=True)
+    return values.astype(float), vectors.astype(float)

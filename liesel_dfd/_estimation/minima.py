@@ -10,7 +10,8 @@ from .._model.nodes import LossNode
 from .cut import Cut
 from .matrices import is_positive, positive_root
 from .quasi_newton import Box, Minimum, minimise
-from .surface import Sum, Surface, Weights
+from .surface import Sum, Surface
+from .weights import Weights
 
 # A direction whose curvature has fallen by this factor is on its way to infinity.
 _COLLAPSE = 1e-4
@@ -38,8 +39,8 @@ def smoothed_fit(surfaces: Sequence[Surface], refine: bool = True) -> Smoothed:
     with the most leverage, where they distort rare events far less.
     """
     box = box_of(surfaces[0].cut)
-    x, metric = _first_metric(surfaces)
-    smoothing = _even_smoothing(surfaces)
+    x, metric = first_metric(surfaces)
+    smoothing = even_smoothing(surfaces)
     # Without a Hessian each digit costs many steps, and a mere start needs few digits.
     precision = 1e-9 if refine or metric.ndim == 2 else 1e-5
     for last in (False, True) if refine and metric.ndim == 2 else (True,):
@@ -65,7 +66,7 @@ def smoothed_fit(surfaces: Sequence[Surface], refine: bool = True) -> Smoothed:
     return Smoothed(x, metric)
 
 
-def _first_metric(surfaces: Sequence[Surface]) -> tuple[np.ndarray, np.ndarray]:
+def first_metric(surfaces: Sequence[Surface]) -> tuple[np.ndarray, np.ndarray]:
     """A start, and the Gram matrix of the log-ratios' slopes there."""
     cut = surfaces[0].cut
     x = cut.start
@@ -79,7 +80,8 @@ def _first_metric(surfaces: Sequence[Surface]) -> tuple[np.ndarray, np.ndarray]:
     return x, metric
 
 
-def _even_smoothing(surfaces: Sequence[Surface]) -> list[np.ndarray]:
+def even_smoothing(surfaces: Sequence[Surface]) -> list[np.ndarray]:
+    """Half a pseudo-observation for each parameter, spread over the log-ratios."""
     x, shares = surfaces[0].cut.start, []
     for s in surfaces:
         # Far moves of a wide conditional say nothing, and would drag the estimate to themselves.

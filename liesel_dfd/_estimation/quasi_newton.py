@@ -9,6 +9,10 @@ from scipy import linalg, optimize
 
 from .matrices import is_positive, positive_root
 
+# L-BFGS-B can only rescale bounded entries, so with this many it needs thousands of steps.
+_MANY_BOUNDS = 200
+_NEWTON_STEPS, _RESOLVES = 40, 6
+
 
 class Objective(Protocol):
     def value_and_slope(self, x: np.ndarray) -> tuple[float, np.ndarray]: ...
@@ -112,6 +116,36 @@ def descend(
     return point(result.x)
 
 
+def _projected_newton(
+    objective: Objective, x: np.ndarray, box: Box, tolerance: float
+) -> np.ndarray:
+    """Newton steps on the entries that no bound holds (Bertsekas 1982), while they gain enough."""
+    value, slope = objective.value_and_slope(x)
+    for _ in range(_NEWTON_STEPS):
+        hessian, free, step = objective.curvature(x), box.free(x, slope), np.zeros(len(x))
+        for _ in range(_RESOLVES):
+            # Entries that the step would carry outside stop at their bound, and the rest adjust.
+            step[free] = 0
+            root = positive_root(hessian[np.ix_(free, free)])
+            step[free] = -linalg.cho_solve((root, False), (slope + hessian @ step)[free])
+            clipped = np.clip(step, box.lower - x, box.upper - x)
+            outside, step = clipped != step, clipped
+            free &= ~outside
+            if not outside.any():
+                break
+        for share in 0.5 ** np.arange(20):
+            new = np.clip(x + share * step, box.lower, box.upper)
+            new_value, new_slope = objective.value_and_slope(new)
+            if new_value < value:
+                break
+        else:
+            return x
+        x, gain, value, slope = new, value - new_value, new_value, new_slope
+        if gain < tolerance:
+            break
+    return x
+
+
 def minimise(
     objective: Objective,
     start: np.ndarray,
@@ -126,6 +160,9 @@ def minimise(
     x = np.clip(start, box.lower, box.upper)
     metric = objective.curvature(x) if metric is None else metric
     value = objective.value_and_slope(x)[0]
+    if metric.ndim == 2 and box.bounded.sum() > _MANY_BOUNDS and floor == -np.inf:
+        x = _projected_newton(objective, x, box, precision * (1 + abs(value)))
+        value = objective.value_and_slope(x)[0]
     steps = 3000 if box.bounded.any() else 500
     for _ in range(rounds):
         before, tolerance = value, precision * (1 + abs(value))

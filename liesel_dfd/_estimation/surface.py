@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import is_not
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.loss_table import LossTable
-from .._core.losses import LogisticLoss, Loss, softplus
+from .._core.losses import LogisticLoss, Loss
 from .._core.spaces import Moves
 from .._jax.arrays import AnyArray
 from .._jax.program import Program, compiled, stage
@@ -19,30 +20,23 @@ from .._jax.progress import counted
 from .._model.nodes import LossNode
 from .cut import Cut
 from .matrices import rough_diagonal
+from .site_design import site_design
+from .weights import Weights, weighted_sum
 
 # Parameters x log-ratios beyond which a Hessian takes many minutes.
 MAX_HESSIAN_WORK = 2e10
 MAX_HESSIAN_SIZE = 10_000
 # Work below which compiling well costs more than it saves.
 LITTLE_WORK = 2e5
+# Work from which a design for each site is sought.
+DESIGN_WORK = 3e6
 # From this many log-ratios on, computing only what is asked for is worth more compilations.
 _MANY_RATIOS = 2**19
 
-
-class Weights(NamedTuple):
-    """What to add up. Each is a number, an array over units or over log-ratios, or left out."""
-
-    own: Any = None
-    """On each unit's loss."""
-    convex: Any = None
-    """On each unit's convex loss: the logistic one for a DFD, otherwise its own."""
-    smoothing: Any = None
-    """On a pseudo-observation at each end of each move."""
-    gram: Any = None
-    """On the squared change in each log-ratio. It has curvature, but no value or slope."""
-
-
 _NOTHING = Weights()
+# Fields of `_Readings` that are compiled together where not all are.
+_DESCENT = ("value", "slope")
+_POINTWISE = ("valid", "terms", "second_moment", "fourth_moment", "convex_moment")
 
 
 class _Readings(NamedTuple):
@@ -67,31 +61,27 @@ class _Readings(NamedTuple):
     """The squared slopes of each log-ratio, summed over the directions."""
 
 
+class Scores(NamedTuple):
+    """What the sandwich needs of the loss along the columns of a basis."""
+
+    products: np.ndarray
+    """The Hessian times the basis."""
+    rows: np.ndarray
+    """Centred scores S of the rows, with S'S = J."""
+    term_squares: np.ndarray
+    """The diagonal of J, without the products of different terms."""
+
+
 @partial(jax.jit, static_argnums=0)
 def _readings(
-    own: Loss, log_ratios: Program, x: jax.Array, weights: Weights, directions: Any, count: Any
+    own: Loss, parts: Program, x: jax.Array, weights: Weights, directions: Any, count: Any
 ) -> _Readings:
     """The surface at x, and along the first `count` directions."""
-    convex = own if own.bounded else LogisticLoss()
-
-    def at_ratios(parts: Any, moves: Moves) -> tuple[jax.Array, Any]:
-        ratios, summed = parts
-        terms, smoothing = jnp.zeros(ratios.shape[1:]), jnp.zeros(())
-        if weights.convex is not None:
-            terms += weights.convex * (convex.terms(ratios, moves) if summed is None else summed)
-        if weights.own is not None:
-            # A loss that has no weight must not overflow into the sum.
-            weighed = ratios if own.bounded else jnp.where(weights.own != 0, ratios, 0)
-            terms += weights.own * (own.terms(weighed, moves) if summed is None else summed)
-        if weights.smoothing is not None:
-            smoothing = jnp.sum(weights.smoothing * (2 * softplus(ratios) - ratios))
-        return terms.sum() + smoothing, terms
 
     def slope(x: jax.Array) -> Any:
-        (ratios, summed), back, moves = jax.vjp(log_ratios, x, has_aux=True)
-        (value, terms), (pull, on_sum) = jax.value_and_grad(at_ratios, has_aux=True)(
-            (ratios, summed), moves
-        )
+        (ratios, summed), back, moves = jax.vjp(parts, x, has_aux=True)
+        total = jax.value_and_grad(partial(weighted_sum, own, weights, moves), (0, 1), has_aux=True)
+        (value, terms), (pull, on_sum) = total(ratios, summed)
         if weights.gram is not None:
             pull += weights.gram * (ratios - jax.lax.stop_gradient(ratios))
         return (back((pull, on_sum))[0], terms, ratios), (value, moves)
@@ -112,7 +102,7 @@ def _readings(
         jnp.broadcast_to(moves.valid, ratios.shape),
         terms,
         *own.score_moments(ratios, moves),
-        convex.score_moments(ratios, moves)[0],
+        (own if own.bounded else LogisticLoss()).score_moments(ratios, moves)[0],
         *jax.lax.fori_loop(0, count, one_direction, tuple(map(jnp.zeros, shapes))),
     )
 
@@ -120,7 +110,8 @@ def _readings(
 class Surface:
     """The value, the slope and Hessian products of any `Weights`.
 
-    For a small table, one compiled program gives them all.
+    Curvature comes from a `SiteDesign` where there is one, and otherwise from automatic
+    differentiation along one direction at a time. For a small table, one program gives it all.
     """
 
     def __init__(self, node: LossNode, cut: Cut) -> None:
@@ -129,19 +120,26 @@ class Surface:
             inputs = jax.eval_shape(lambda x: self.inputs(x), cut.start)
             self.table: LossTable = node.total(node.observations, inputs, corrected=False).table
             self.shape = self.table.shape
-            log_ratios = stage(self._parts, cut.start)
-            self._log_ratios = jax.device_put(log_ratios)
+            self.work = float(np.prod(self.shape)) * self.size
+            self._program = jax.device_put(stage(self._parts, cut.start))
+            worthwhile = self.work >= DESIGN_WORK and self.size <= MAX_HESSIAN_SIZE
+            self.design = site_design(self.table, self.inputs, cut.start) if worthwhile else None
         self.weight = self.table.weight
-        self.work = float(np.prod(self.shape)) * self.size
         self._block = int(np.clip(2**21 // max(self.shape[2], self.size), 1, min(64, self.size)))
-        self._large = np.prod(self.shape) >= _MANY_RATIOS
+        self._large = np.prod(self.shape) >= _MANY_RATIOS or self.design is not None
         self._programs: dict[Any, Callable[..., Any]] = {}
+        self._last: tuple[np.ndarray, Weights, Any] | None = None
 
     def _parts(self, x: jax.Array) -> tuple[Any, Moves]:
         """The log-ratios, and any terms that are no function of them; and the moves."""
         inputs = self.inputs(x)
         ratios, moves = self.table.ratios(inputs)
         return (ratios, self.table.count_terms(inputs)), moves
+
+    @property
+    def own(self) -> Weights:
+        """The weights of the loss itself."""
+        return Weights(own=self.weight)
 
     def reweighted(self, weight: np.ndarray) -> "Surface":
         """The same surface, with its units observed this often."""
@@ -155,11 +153,16 @@ class Surface:
         return {k: v.astype(float) if v.dtype.kind == "f" else v for k, v in inputs.items()}
 
     def prepare(self, weights: Weights) -> Weights:
-        """Weights on the device, ready for many calls."""
-        shapes = [self.shape[2:]] * 2 + [self.shape] * 2
+        """Weights on the device, ready for many calls. Zeros stand in where they save a program."""
+        bounded = self.table.loss.bounded
         if not self._large:
             weights = Weights(*(0.0 if weight is None else weight for weight in weights))
-        pairs = zip(shapes, weights, strict=True)
+        if bounded and weights.convex is not None:
+            own = weights.convex + (0.0 if weights.own is None else weights.own)
+            weights = weights._replace(own=own, convex=None)
+        if bounded and self.design and weights.own is not None and weights.smoothing is None:
+            weights = weights._replace(smoothing=0.0)
+        pairs = zip([self.shape[2:]] * 2 + [self.shape] * 2, weights, strict=True)
         full = Weights(*(None if w is None else np.full(shape, w, float) for shape, w in pairs))
         with jax.enable_x64():
             return jax.device_put(full)
@@ -168,14 +171,15 @@ class Surface:
         self, names: tuple[str, ...], x: np.ndarray, prepared: Weights, directions: Any = ()
     ) -> list[np.ndarray]:
         """The named fields of `_Readings`."""
-        block = np.zeros((self._block, self.size))
+        computed = next((group for group in (_DESCENT, _POINTWISE) if names[0] in group), names)
+        apart = self._large or (computed is _DESCENT and self.work >= 100 * LITTLE_WORK)
+        block = np.zeros((self._block if len(directions) or not apart else 1, self.size))
         block[: len(directions)] = np.reshape(directions, (-1, self.size))
         arguments = x, prepared, block, len(directions)
-        apart = self._large or ("value" in names and self.work >= 100 * LITTLE_WORK)
-        computed = names if apart else _Readings._fields
+        computed = computed if apart else _Readings._fields
 
         def select(*arguments: Any) -> dict[str, jax.Array]:
-            readings = _readings(self.table.loss, self._log_ratios, *arguments)
+            readings = _readings(self.table.loss, self._program, *arguments)
             return {name: getattr(readings, name) for name in computed}
 
         key = computed, jax.tree.structure(prepared)
@@ -190,44 +194,74 @@ class Surface:
         return self._read((name,), x, self.prepare(weights))[0]
 
     def value_and_slope(self, x: np.ndarray, prepared: Weights) -> tuple[float, np.ndarray]:
-        value, slope = self._read(("value", "slope"), x, prepared)
+        value, slope = self._read(_DESCENT, x, prepared)
         return float(value), slope
 
-    def sweeps(
-        self, x: np.ndarray, weights: Weights, directions: np.ndarray, *names: str
+    def _sweeps(
+        self, x: np.ndarray, weights: Weights, basis: np.ndarray, *names: str
     ) -> Iterator[list[np.ndarray]]:
-        """Fields of `_Readings` along the rows of `directions`, a block at a time."""
-        weights = self.prepare(weights)
-        starts = range(0, len(directions), self._block)
+        """Fields of `_Readings` along the columns of `basis`, a block at a time."""
+        weights, starts = self.prepare(weights), range(0, basis.shape[1], self._block)
         for start in counted(starts, "Curvature", "blocks"):
-            block = directions[start : start + self._block]
+            block = basis.T[start : start + self._block]
             readings = zip(names, self._read(names, x, weights, block), strict=True)
             yield [part if name == "squares" else part[: len(block)] for name, part in readings]
 
-    def products(self, x: np.ndarray, weights: Weights, directions: np.ndarray) -> np.ndarray:
-        """The Hessian times each row of `directions`."""
-        return np.concatenate(
-            [part for (part,) in self.sweeps(x, weights, directions, "curvature")]
-        )
+    def _by_site(self, x: np.ndarray, weights: Weights) -> tuple[Any, list[np.ndarray]]:
+        """The terms' slopes and the sites' Gram matrices. Those of the loss are kept for reuse."""
+        assert self.design is not None
+        if weights.gram is not None:
+            return None, self.design.grams(None, np.broadcast_to(weights.gram, self.shape))
+        last = self._last
+        if last is None or not np.array_equal(last[0], x) or any(map(is_not, last[1], weights)):
+            pull, bend = self.design.derivatives(x, self.prepare(weights))
+            last = self._last = x.copy(), weights, (pull, self.design.grams(bend, None))
+        return last[2]
+
+    def products(self, x: np.ndarray, weights: Weights, basis: np.ndarray) -> np.ndarray:
+        """The Hessian times `basis`."""
+        if self.design:
+            return self.design.products(self._by_site(x, weights)[1], basis)
+        return np.concatenate([part for (part,) in self._sweeps(x, weights, basis, "curvature")]).T
 
     def hessian(
         self, x: np.ndarray, weights: Weights, basis: np.ndarray | None = None
     ) -> np.ndarray:
         """The Hessian, or its restriction to the columns of `basis`."""
-        matrix = self.products(x, weights, np.eye(self.size) if basis is None else basis.T)
-        matrix = matrix if basis is None else matrix @ basis
+        if self.design and basis is None:
+            return self.design.assembled(self._by_site(x, weights)[1])
+        matrix = self.products(x, weights, np.eye(self.size) if basis is None else basis)
+        matrix = matrix if basis is None else basis.T @ matrix
         return (matrix + matrix.T) / 2
 
     def squares(self, x: np.ndarray, basis: np.ndarray, most: int = 256) -> np.ndarray:
         """The squared slopes of each log-ratio, summed over the columns of `basis`.
 
-        Past `most` columns the sum is estimated from that many random mixtures of them.
+        Without a design, past `most` columns it is estimated from that many mixtures of them.
         """
+        if self.design:
+            return self.design.squares(basis)
         if basis.shape[1] > most:
             signs = np.random.default_rng(0).choice([-1, 1], (basis.shape[1], most))
             basis = basis @ signs / np.sqrt(most)
-        parts = self.sweeps(x, _NOTHING, basis.T, "squares")
+        parts = self._sweeps(x, _NOTHING, basis, "squares")
         return sum((part for (part,) in parts), np.zeros(self.shape))
+
+    def scores(self, x: np.ndarray, basis: np.ndarray) -> Scores:
+        table, per_unit = self.table, 1 / np.maximum(self.weight, 1)
+        if self.design:
+            by_unit, grams = self.design.scores(self._by_site(x, self.own)[0], self.weight)
+            squares = np.einsum("ij,ij->j", self.design.products(grams, basis), basis)
+            products, by_row = self.products(x, self.own, basis), (by_unit * per_unit).T @ basis
+        else:
+            sweeps = self._sweeps(x, self.own, basis, "curvature", "scores", "term_squares")
+            parts = [(a, (table.incidence @ (b * per_unit).T).T, c) for a, b, c in sweeps]
+            products, by_row, squares = (
+                np.concatenate(part).T for part in zip(*parts, strict=True)
+            )
+        by_row -= table.counts @ by_row / table.counts.sum()
+        by_row *= np.sqrt(table.counts)[:, None]
+        return Scores(products, by_row, squares)
 
     def per_move(self, values: Any) -> np.ndarray:
         """Values for one observation of each log-ratio, times how often it was observed."""
@@ -244,10 +278,8 @@ class Sum:
     @property
     def affordable(self) -> bool:
         """Whether a whole Hessian is within reach."""
-        return (
-            sum(s.work for s in self.surfaces) <= MAX_HESSIAN_WORK
-            and self.surfaces[0].size <= MAX_HESSIAN_SIZE
-        )
+        work = sum(s.work for s in self.surfaces if s.design is None)
+        return work <= MAX_HESSIAN_WORK and self.surfaces[0].size <= MAX_HESSIAN_SIZE
 
     @cached_property
     def _prepared(self) -> list[tuple[Surface, Weights]]:
@@ -260,9 +292,9 @@ class Sum:
     def curvature(self, x: np.ndarray) -> np.ndarray:
         parts = list(zip(self.surfaces, self.weights, strict=True))
         if self.affordable:
-            return np.sum([s.hessian(x, w) for s, w in parts], axis=0)
+            return reduce(np.add, (s.hessian(x, w) for s, w in parts))
 
         def products(directions: np.ndarray) -> np.ndarray:
-            return np.sum([s.products(x, w, directions) for s, w in parts], axis=0)
+            return reduce(np.add, (s.products(x, w, directions.T).T for s, w in parts))
 
         return rough_diagonal(products, len(x)) + 1e-12

@@ -1,7 +1,7 @@
 """Networks of counts."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -84,10 +84,19 @@ class CountMRF(Network):
         factorials = log_factorial_ratio(y[blocks], shift, layout)
         return shift * log_rate - by_site("dispersion", inputs, layout, blocks) * factorials
 
-    def count_terms(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
+    def _conditionals(self, y: jax.Array, inputs: Inputs, layout: Layout) -> tuple[Any, Any]:
         dispersion = by_site("dispersion", {"dispersion": 1.0, **inputs}, layout, ALL)
         log_rate = by_site("field", inputs, layout, ALL) - self.pull(y, inputs["repulsion"], ALL)
-        return -Distribution.with_rate(log_rate, dispersion).log_prob(y)
+        return log_rate, dispersion
+
+    def count_terms(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
+        return -Distribution.with_rate(*self._conditionals(y, inputs, layout)).log_prob(y)
+
+    def natural_parameters(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
+        return jnp.stack(jnp.broadcast_arrays(*self._conditionals(y, inputs, layout)))
+
+    def natural_terms(self, y: AnyArray, natural: jax.Array) -> jax.Array:
+        return -Distribution.with_rate(*natural).log_prob(y)
 
     def normalisable(self, inputs: Inputs) -> AnyArray:
         repulsion = jnp.asarray(inputs["repulsion"])

@@ -9,7 +9,8 @@ import pandas as pd
 from .._estimation.basin import require_basin
 from .._estimation.cut import sampled_cut
 from .._estimation.minima import exact_fit, smoothed_fit
-from .._estimation.surface import Surface, Weights
+from .._estimation.surface import Surface
+from .._estimation.weights import Weights
 from .._jax.progress import counted, progress
 from .._model.nodes import LossNode, loss_node_of
 
