@@ -13,6 +13,7 @@ import pytest
 import tensorflow_probability.substrates.jax.distributions as tfd
 
 import liesel_dfd as dfd
+from liesel_dfd._jax import program
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
@@ -44,6 +45,11 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def forget_programs():
+    """Start the cache afresh, so that it is not emptied in the middle of a test."""
+    program._compiled_once.cache_clear()
 
 
 def normal(name, shape=(), scale=2.5):

@@ -13,7 +13,16 @@ import liesel.model as lsl
 import numpy as np
 import pytest
 import tensorflow_probability.substrates.jax.distributions as tfd
-from helpers import coin_flips, coin_model, compilations, fit, ising_rows, normal, run
+from helpers import (
+    coin_flips,
+    coin_model,
+    compilations,
+    fit,
+    forget_programs,
+    ising_rows,
+    normal,
+    run,
+)
 from workloads import build
 
 import liesel_dfd as dfd
@@ -33,6 +42,7 @@ def test_new_data_and_temperatures_compile_nothing_and_are_used(family, calibrat
             dfd.calibrate(model)
         return fit(model, adaptation=100, posterior=100, positions_included=["alpha"])["alpha"]
 
+    forget_programs()
     with compilations() as seen:
         jax.jit(lambda x: x + 1)(1.0)
         first = alpha(coin_flips(1), 0.1)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import coin_flips, compilations, model_of, normal
+from helpers import coin_flips, compilations, forget_programs, model_of, normal
 
 import liesel_dfd as dfd
 from liesel_dfd._jax import program
@@ -87,6 +87,7 @@ def test_callbacks_that_differ_only_inside_a_large_array(make):
 
 
 def test_new_arrays_share_code_also_under_a_rule_or_a_callback_of_ones_own():
+    forget_programs()
     callback = Lookup(np.ones(3))
 
     def slope(data):
@@ -115,3 +116,13 @@ def test_code_that_has_long_been_unused_is_freed():
         program._compiled_once(stage(jnp.sum, np.zeros(size)).code, True)
     gc.collect()
     assert not alive()
+
+
+def test_the_caches_of_single_operations_are_emptied_now_and_then(monkeypatch):
+    cleared = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    monkeypatch.setattr(program, "_CLEAR_AFTER", 3)
+    forget_programs()
+    for size in (1, 2, 2, 2, 3, 4):
+        program._compiled_once(stage(jnp.sum, np.zeros(size)).code, True)
+    assert len(cleared) == 1

@@ -55,6 +55,26 @@ def test_gibbs_draws_match_enumeration(name, by_gibbs):
     check_case(CASES[name])
 
 
+@pytest.mark.parametrize(("sites", "gibbs"), [(13, False), (19, False), (19, True)])
+def test_larger_ising_networks_match_enumeration(sites, gibbs):
+    rng = np.random.default_rng(sites)
+    field, coupling = rng.normal(size=sites), rng.normal(0, 0.5, sites * (sites - 1) // 2)
+    matrix = np.zeros((sites, sites))
+    matrix[np.triu_indices(sites, 1)] = coupling
+    states = (np.arange(2**sites)[:, None] >> np.arange(sites) & 1).astype(np.float32)
+    chances = special.softmax(states @ field + np.sum(states @ matrix * states, axis=1))
+    model = model_of(states[:1], dfd.LogisticRatio(dfd.Ising(), field=field, coupling=coupling))
+    rows = 500 if gibbs else 20_000
+    y = dfd.simulate(model, seed=1, draws=20_000 // rows, rows=rows).reshape(-1, sites)
+    expected = states.T * chances @ states * len(y)
+    assert stats.binom.cdf(y.T @ y, len(y), expected / len(y)).min() > 1e-5
+    assert stats.binom.sf(y.T @ y - 1, len(y), expected / len(y)).min() > 1e-5
+    common = np.argsort(-chances)[:50]
+    seen = np.bincount(y @ 2 ** np.arange(sites), minlength=len(states))[common]
+    expected = len(y) * chances[common]
+    assert stats.chi2.sf(np.sum((seen - expected) ** 2 / expected), len(common)) > 1e-4
+
+
 def test_a_strongly_coupled_model(by_gibbs):
     case, inputs = CASES["ising"], {"field": np.full(4, -4.3), "coupling": np.full(6, 3.0)}
     assert case.chances(inputs)[[0, -1]].sum() > 0.95

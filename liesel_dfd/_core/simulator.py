@@ -56,10 +56,10 @@ def raise_unless_ok(status: AnyArray) -> None:
         )
 
 
-def _choose(key: jax.Array, log_weights: jax.Array) -> jax.Array:
+def _choose(uniform: jax.Array, log_weights: jax.Array) -> jax.Array:
     """An index along axis 0 for each position on the other axes, from one uniform each."""
     cumulative = jnp.cumsum(jax.nn.softmax(log_weights, axis=0), axis=0)
-    level = (1 - jax.random.uniform(key, cumulative.shape[1:])) * cumulative[-1]
+    level = (1 - uniform) * cumulative[-1]
     return jnp.sum(cumulative < level, axis=0)
 
 
@@ -133,10 +133,10 @@ class Simulator:
 
         Where chains do not meet, its draws stay in the modes of the template's rows.
         """
-        own = type(self.energy).draw is not Energy.draw
+        key, rows = as_key(seed), len(self.template)
+        own = jax.eval_shape(lambda: self.energy.draw(key, inputs, self.layout, rows)) is not None
         if own or self._listed_states() or replace(self, list_counts=True)._listed_values():
             return self
-        key = as_key(seed)
         pilot = compiled(lambda k: self._meeting_time(k, inputs, self._normalisable(inputs)), key)
         return replace(self, sweeps=min(3 * int(pilot(key)[0]) + _MIN_SWEEPS, _MOST_SETTLED_SWEEPS))
 
@@ -171,7 +171,7 @@ class Simulator:
     def _pick(self, key: jax.Array, log_weights: jax.Array) -> jax.Array:
         """An index for each row, from weights of shape (choices, distributions)."""
         if log_weights.shape[1] == len(self.template):
-            return _choose(key, log_weights)
+            return _choose(jax.random.uniform(key, log_weights.shape[1:]), log_weights)
         chances = jax.nn.softmax(log_weights[:, 0])
         return jax.random.choice(key, len(chances), (len(self.template),), p=chances)
 
@@ -217,38 +217,48 @@ class Simulator:
         ratios = energy.log_ratios(y, jnp.where(valid, shift, 0), blocks, inputs, self.layout)
         return jnp.where(valid & ~jnp.isnan(ratios), ratios, -jnp.inf)
 
-    def _resample(self, key: jax.Array, y: jax.Array, blocks: jax.Array, inputs: Inputs) -> Any:
+    def _resample(
+        self, key: jax.Array, noise: jax.Array, y: jax.Array, blocks: jax.Array, inputs: Inputs
+    ) -> Any:
         """Draw the given blocks from their conditional, or from a random window of it."""
         space, shape = self.energy.space, (len(blocks), y.shape[1])
         paired = space.keeps_total
         width = space.width(self.template) or MAX_COUNT
-        if width == 2 and not paired:
+        if self._flips:
             own = y[blocks]
             ratios = self._log_weights(y, 1 - 2 * own[None], blocks, inputs)[0]
-            flip = jax.random.uniform(key, shape) < jax.nn.sigmoid(ratios)
+            flip = noise < ratios
             return y.at[blocks].set(jnp.where(flip, 1 - own, own))
-        window_key, key = jax.random.split(key)
         if width <= 2 * _WINDOW and not paired:
             shifts = jnp.arange(width, dtype=y.dtype)[:, None, None] - y[blocks]
         else:
             # The window's place and stride do not depend on y, which keeps the move exact.
             size, strides = min(_WINDOW, 2 * width), math.log(max(width / _WINDOW, 1), 4)
-            place, scale = jax.random.uniform(window_key, (2, *shape))
+            place, scale = jax.random.uniform(key, (2, *shape))
             stride = 2 ** (2 * jnp.ceil(jnp.maximum(2 * scale - 1, 0) * strides).astype(int))
             steps = jnp.arange(size)[:, None, None] - (place * size).astype(int)
             shifts = (stride * steps).astype(y.dtype)
-        choice = _choose(key, self._log_weights(y, shifts, blocks, inputs))
+        choice = _choose(noise, self._log_weights(y, shifts, blocks, inputs))
         shift = jnp.take_along_axis(shifts, choice[None], axis=0)[0]
         return space.move_rows(y, blocks, shift)
 
     def _sweep(self, key: jax.Array, y: jax.Array, inputs: Inputs) -> jax.Array:
         colours = jnp.asarray(self.energy.colours(self.layout))
-        return jax.lax.fori_loop(
-            0,
-            len(colours),
-            lambda c, y: self._resample(jax.random.fold_in(key, c), y, colours[c], inputs),
-            y,
-        )
+        # All at once, because XLA does not vectorise what it fuses into an update of y.
+        key, noise_key = jax.random.split(key)
+        sampler = jax.random.logistic if self._flips else jax.random.uniform
+        noise = sampler(noise_key, (*colours.shape, y.shape[1]))
+
+        def update(c: Any, y: jax.Array) -> jax.Array:
+            return self._resample(jax.random.fold_in(key, c), noise[c], y, colours[c], inputs)
+
+        # A CPU multiplies in full precision anyway, but asked to, takes a far slower loop.
+        with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+            return jax.lax.fori_loop(0, len(colours), update, y)
+
+    @property
+    def _flips(self) -> bool:
+        return self.energy.space.width(self.template) == 2 and not self.energy.space.keeps_total
 
     def _opposite_starts(self, y: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         if self.energy.space.endless:
@@ -259,7 +269,9 @@ class Simulator:
         return self.energy.space.extremes(y, self.energy.capacity(y, inputs))
 
     def _draw_by_gibbs(self, key: jax.Array, inputs: Inputs, usable: jax.Array) -> Any:
-        pilot_key, key = jax.random.split(key)
+        # On a CPU, the default generator would take most of the time.
+        philox = jax.random.wrap_key_data(jax.random.bits(key, (2,), "uint32"), impl="philox4x32")
+        pilot_key, key = jax.random.split(philox)
         y, status = jnp.asarray(self.template.T), jnp.asarray(Status.OK)
         sweeps: AnyArray = self.sweeps
         if sweeps is None:

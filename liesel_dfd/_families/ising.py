@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +67,23 @@ class Ising(Network):
             log_odds = log_odds + self.pull(y, inputs["coupling"], blocks)
         return shift * log_odds
 
+    def draw(self, key: jax.Array, inputs: Inputs, layout: Layout, rows: int) -> jax.Array | None:
+        """From a table of all states, with half of the sites on each axis."""
+        sites = layout.sites
+        # Listing a state costs about a fiftieth of drawing a cell by Gibbs sampling.
+        affordable = min(max(2**18, 50 * rows * sites), 2**22)
+        if layout.per_row or not 2**12 < 2**sites <= affordable:
+            return None
+        bits = np.arange(sites)[:, None]
+        size = 2 ** (sites // 2)
+        low, high = ((n >> bits & 1) * 1.0 for n in (np.arange(size), np.arange(0, 2**sites, size)))
+        field, coupling = jnp.reshape(inputs["field"], (-1, 1)), inputs.get("coupling", 0.0)
+        pulls = [self.pull(jnp.asarray(half), coupling, slice(None)) for half in (low, high)]
+        log_q = jnp.sum(low * (field + pulls[0] / 2), 0)[:, None] + low.T @ pulls[1]
+        log_q += jnp.sum(high * (field + pulls[1] / 2), 0)
+        first, second = _cells(key, jnp.exp(log_q - log_q.max()), rows)
+        return ((first + size * second) >> bits & 1).astype(log_q.dtype)
+
     def to_spins(self, field: AnyArray, coupling: AnyArray) -> tuple[np.ndarray, np.ndarray]:
         """The field and coupling of the same model on spins ±1.
 
@@ -91,3 +108,18 @@ class Ising(Network):
         for end in pairs.T:
             np.add.at(totals, (..., end), np.asarray(coupling))
         return totals
+
+
+def _cells(key: jax.Array, weights: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The rows and columns of cells drawn by weight: a column, then by bisection a row in it."""
+    column_key, key = jax.random.split(key)
+    totals, running = jax.lax.scan(lambda s, w: (s + w,) * 2, jnp.zeros_like(weights[0]), weights)
+    column = jax.random.choice(column_key, len(totals), (count,), p=totals)
+    level = (1 - jax.random.uniform(key, (count,))) * totals[column]
+
+    def halve(depth: Any, row: jax.Array) -> jax.Array:
+        step = len(weights) >> (depth + 1)
+        return row + step * (running[row + step - 1, column] < level)
+
+    depths = len(weights).bit_length() - 1
+    return jax.lax.fori_loop(0, depths, halve, jnp.zeros_like(column)), column

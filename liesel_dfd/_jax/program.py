@@ -17,8 +17,10 @@ from .arrays import is_traced
 from .fingerprint import Fingerprint, fingerprint
 from .interrupts import interruptibly
 
-# The programs that stay compiled. One analysis needs about twenty.
-_KEPT = 96
+# The programs that stay compiled. One analysis needs about ten.
+_KEPT = 48
+# After so many new programs, JAX's caches of single operations have grown by up to a gigabyte.
+_CLEAR_AFTER = 256
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ def _traced_once(code: _Code) -> Callable[..., Any]:
 
 @lru_cache(_KEPT)
 def _compiled_once(code: _Code, quick: bool) -> Callable[..., Any]:
+    if _compiled_once.cache_info().misses % _CLEAR_AFTER == 0:
+        jax.clear_caches()
     options: dict[str, Any] = {}
     if jax.default_backend() == "cpu":
         # YNNPACK speeds up XLA's sums, but slows down small matrix products.
