@@ -18,6 +18,7 @@ from ._families.ising import Ising
 from ._families.lattice import Lattice
 from ._families.ordinal import OrdinalMRF
 from ._families.potts import Potts
+from ._fit.compare import cross_validate
 from ._fit.fit import fit
 from ._fit.result import Fit, load
 from ._kernels.attach_nuts import attach_nuts
@@ -30,7 +31,6 @@ from ._model.not_calibrated import NotCalibratedError
 from ._model.response import response
 from ._model.spike import spike_and_slab
 from ._reports.checks import PredictiveCheck, predictive_check
-from ._reports.compare import cross_validate
 from ._reports.draws import ConvergenceWarning
 from ._reports.export import to_arviz
 from ._reports.plots.checks import plot_check

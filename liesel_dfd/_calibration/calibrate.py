@@ -146,9 +146,10 @@ def calibrate_nodes(
     seed: int = 0,
     resamples: int = 100,
     check: bool = True,
+    share: float = 1.0,
 ) -> Calibration:
-    """`calibrate`, for some of a model's losses."""
-    results = [_calibrate_node(node, method, seed, resamples, check) for node in nodes]
+    """`calibrate`, for some of a model's losses. A fold holds only a `share` of the rows."""
+    results = [_calibrate_node(node, method, seed, resamples, check, share) for node in nodes]
     summary = _summarise(method, nodes, results)
     for node, result in zip(nodes, results, strict=True):
         if "temperature" in node.kwinputs:
@@ -158,11 +159,12 @@ def calibrate_nodes(
 
 
 def _calibrate_node(
-    node: LossNode, method: str, seed: int, resamples: int, check: bool
+    node: LossNode, method: str, seed: int, resamples: int, check: bool, share: float
 ) -> _NodeResult:
     cut = sampled_cut(node)
     groups = rows_for_each(node, cut) if method == "sandwich" else {}
-    if needs_no_correction(node, cut, groups):
+    # A fold is treated like the whole data, although its groups are a little smaller.
+    if needs_no_correction(node, cut, {k: round(rows / share, 6) for k, rows in groups.items()}):
         plain = replace(_plain_correction(node, cut, cut.start), estimate={})
         return _NodeResult(plain, replace(cut, shapes={}), np.zeros(0), np.zeros((0, 0)))
     cut = without_scales(node, cut, list(groups)) if groups else cut

@@ -79,23 +79,36 @@ def fit(
     check_options(ess, seed=seed, num_chains=num_chains, max_draws=max_draws, adaptation=adaptation)
     file = None if save_path is None else writable(save_path)
     with progress("Fitting", show=show_progress and jax.process_index() == 0):
-        model = _own_model(target)
+        model = own_model(target)
         if file is not None and file.exists() and file.stat().st_size:
             run = _resumed(file, model, seed, num_chains)
             run.ess, run.shard = ess, shard
         else:
-            lacking = [node for node in loss_nodes(model) if not _is_ready(node)]
-            calibration = calibrate_nodes(lacking, seed=seed) if lacking else None
-            own = {name for name, var in model.vars.items() if var.inference is not None}
-            attach_nuts(model)
-            attached = [k for k, var in model.vars.items() if var.inference and k not in own]
-            options = int(seed), num_chains, shard, adaptation, ess, jax.config.jax_enable_x64
-            run = Run(model, calibration, *options, attached)
+            run = new_run(model, int(seed), num_chains, shard, adaptation, ess)
         run.file = file
         return Fit(run)._complete(lambda: run.until_enough(max_draws), "reached its limit")
 
 
-def _own_model(target: Any) -> lsl.Model:
+def new_run(
+    model: lsl.Model,
+    seed: int,
+    num_chains: int,
+    shard: Shard,
+    adaptation: int | None,
+    ess: float,
+    share: float = 1.0,
+) -> Run:
+    """Calibrate what has no temperature, and attach NUTS to what has no kernel, in place."""
+    lacking = [node for node in loss_nodes(model) if not _is_ready(node)]
+    calibration = calibrate_nodes(lacking, seed=seed, share=share) if lacking else None
+    own = {name for name, var in model.vars.items() if var.inference is not None}
+    attach_nuts(model)
+    attached = [k for k, var in model.vars.items() if var.inference and k not in own]
+    options = seed, num_chains, shard, adaptation, ess, jax.config.jax_enable_x64
+    return Run(model, calibration, *options, attached)
+
+
+def own_model(target: Any) -> lsl.Model:
     """A model that nothing else refers to."""
     if isinstance(target, lsl.Model):
         return _copied(target, target.nodes.values())
@@ -109,7 +122,7 @@ def _own_model(target: Any) -> lsl.Model:
     if len(models) > 1:
         raise ValueError(f"{variables} belong to different models. Put them all in one.")
     if (model := models.pop()) is not None:
-        return _own_model(model)
+        return own_model(model)
     nodes = upstream(node for var in variables for node in var.nodes)
     return lsl.Model(_copied(variables, nodes), to_float32=not jax.config.jax_enable_x64)
 

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 # A short adaptation is tried first. If that proves unsound, a long one with smaller steps follows.
 SHORT_ADAPTATION, LONG_ADAPTATION = 150, 500
 _CAREFUL_ACCEPTANCE = 0.95
-_UNSOUND_RHAT = 1.2
+UNSOUND_RHAT = 1.2
 _FIRST_DRAWS = 100
 # The next epoch aims past the predicted need, but never grows a run by more than this factor.
 _MARGIN, _LEAST_GROWTH, _MOST_GROWTH = 1.1, 1.15, 4.0
@@ -99,7 +99,7 @@ class Run:
 
     def _is_unsound(self, verdict: Verdict) -> bool:
         is_early = self.draws <= 2 * _FIRST_DRAWS
-        return bool(verdict.fault or (is_early and verdict.rhat > _UNSOUND_RHAT))
+        return bool(verdict.fault or (is_early and verdict.rhat > UNSOUND_RHAT))
 
     def room(self) -> int:
         """How many draws of each chain fit in memory, with the copies that tables make."""
