@@ -335,7 +335,7 @@ def test_a_fit_in_double_precision_keeps_it_when_loaded_and_resumed_without_name
         dfd.fit(unnamed(), seed=1, save_path=tmp_path / "fit")
     fit = dfd.load(tmp_path / "fit")
     pd.testing.assert_frame_equal(dfd.summary(fit), first, rtol=1e-12)
-    assert draws_of(fit.extend(10)).dtype == np.float64
+    assert draws_of(fit.extend()).dtype == np.float64
 
 
 def test_a_fit_can_be_pickled_and_refuses_to_extend_a_changed_model():

@@ -11,5 +11,5 @@ y = dfd.response(dfd.CMP(), students["art"], covariates=students[["fem", "kid5",
 # A loss stands in for the likelihood, so the normalising constant is never computed.
 fit = dfd.fit(y, seed=1)
 
-# Slopes act on the log rate. A dispersion below 1 means more spread than a Poisson has.
+# Slopes act on the log mean. A dispersion below 1 means more spread than a Poisson has.
 print(fit)

@@ -77,7 +77,9 @@ class Fit(Analysis):
         size = f"{run.num_chains} chains of {run.draws:,} draws"
         if verdict is None:
             return f"Not converged: stopped after {size}. Continue with .extend()."
-        figures = f"smallest ESS {np.floor(verdict.ess):,.0f}, largest R-hat {verdict.rhat:.3f}"
+        # Rounded against the fit, so that a missed goal never looks met.
+        ess, rhat = np.floor(verdict.ess), np.ceil(1000 * verdict.rhat) / 1000
+        figures = f"smallest ESS {ess:,.0f}, largest R-hat {rhat:.3f}"
         if verdict.fault:
             lines = [f"Not converged after {size}, and more cannot help", verdict.fault]
         elif self.converged:
@@ -105,7 +107,7 @@ class Fit(Analysis):
         """Continue the same chains, in place, and return the fit.
 
         Without `draws` or `ess`, a fit that has not converged runs until it has, and one that
-        has is made twice as long.
+        has is made at least twice as long.
 
         Parameters
         ----------
@@ -129,17 +131,21 @@ class Fit(Analysis):
                 f"These chains come from a model with {found} than fit.model now has. Undo the "
                 "change, or call dfd.fit(fit.model) for new ones."
             )
-        if draws is None and ess is None and self.converged:
-            draws = run.draws
-        if draws is not None and run.chains and run.draws and run.draws + draws > run.room():
-            raise ValueError(f"{draws:,} more draws do not fit in memory. Ask for fewer.")
+        more = draws or (min(run.draws, max_draws) if ess is None and self.converged else 0)
+        if more and run.draws + more > run.room():
+            raise ValueError(f"{more:,} more draws do not fit in memory. Ask for fewer.")
         assert run.chains is not None
         run.chains, run.ess = run.chains.cut_short(), ess or run.ess
         if run.draws:
             # Draws that a user has seen are never thrown away for a longer adaptation.
             run.settle()
         limit = run.draws + max_draws
-        work = (lambda: run.add(draws)) if draws else (lambda: run.until_enough(limit))
+
+        def work() -> None:
+            run.add(more)
+            if draws is None:
+                run.until_enough(limit)
+
         with progress("Fitting", show=show_progress):
             return self._complete(work, "stopped" if draws else "reached its limit")
 
