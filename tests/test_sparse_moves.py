@@ -52,7 +52,7 @@ def test_moves_keep_the_posterior_though_the_approximation_is_wrong(move, positi
 
     def moved(z, uniforms):
         if move == "gibbs":
-            return gibbs_blocks(log_density, z, wrong, priors, uniforms, 8, 2)[0]
+            return gibbs_blocks(log_density, z, wrong, priors, uniforms, 8, 2)[0].z
         return glide(log_density, z, priors, uniforms[0, :4], 0.2, 5)[0]
 
     after = jax.jit(jax.vmap(moved))(before, rng.uniform(1e-7, 1 - 1e-7, (CHAINS, 4, 16)))
@@ -69,7 +69,7 @@ def test_a_positive_effect_that_the_data_push_far_below_zero():
 
     def moved(uniforms):
         start = jax.numpy.zeros(1)
-        return gibbs_blocks(lambda z: z @ pull, start, surrogate, priors, uniforms, 1, 1)[0][0]
+        return gibbs_blocks(lambda z: z @ pull, start, surrogate, priors, uniforms, 1, 1)[0].z[0]
 
     after = jax.jit(jax.vmap(moved))(np.random.default_rng(0).uniform(1e-7, 1, (count, 4, 1)))
     odds = 50 * special.erfcx(40 / np.sqrt(2))

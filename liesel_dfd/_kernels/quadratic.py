@@ -21,7 +21,7 @@ from .._jax.progress import progress
 _COLUMNS_AT_A_TIME = 32
 _MOST_HESSIANS = 5
 # The Hessian is taken again if it changes by more than this share on the way to the mode.
-_TOLERANCE = 0.15
+_TOLERANCE = 0.05
 
 
 class Slab(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.arrays import AnyArray, times
+from .._jax.arrays import AnyArray
 from .sparse_moves import LogDensity, Priors, Surrogate, gibbs_blocks, glide, spreads
 
 # A draw updates each coordinate at least this often, which makes it worth storing.
@@ -71,7 +71,7 @@ def advance(
     blocks = jnp.clip(min(_SWEEPS * length, updates) // size, 2, _MOST_BLOCKS)
     # Independent proposals would never leave a start that lies far out in their tails.
     start = jnp.where(adapting & (state.time == 0), state.centre * (priors.precision == 0), z)
-    moved, value, accepted = gibbs_blocks(
+    (moved, value, slopes), accepted = gibbs_blocks(
         log_density, start, surrogate, priors, for_blocks.reshape(4, -1), blocks, size, opening
     )
     z = jnp.where(jnp.isfinite(value), moved, z)
@@ -85,7 +85,7 @@ def advance(
 
     gain = 2 / (state.time - _OPENING_DRAWS + 10)
     away, change = z - state.centre, slope - surrogate.slope
-    expected = spread * times(curvature, away)
+    expected = spread * (surrogate.slope - slopes) / factor
     parts = jnp.stack([-jnp.sum(spread * change * expected), jnp.sum(expected**2)])
     learnt = SelectionState(
         state.time,
@@ -97,7 +97,7 @@ def advance(
         ),
         jnp.minimum(state.log_step + gliding * 2 * gain**0.5 * (glided - _GLIDE_ACCEPTANCE), 0.5),
     )
-    learning = adapting & ~opening & jnp.isfinite(parts).all()
+    learning = adapting & ~opening & jnp.isfinite(value + parts.sum())
 
     def choose(new: Any, old: Any) -> jax.Array:
         return jnp.where(learning, new, old).astype(z.dtype)

@@ -11,6 +11,7 @@ the approximation is too thin.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 
-from .._jax.arrays import AnyArray
+from .._jax.arrays import AnyArray, times
 
 type LogDensity = Callable[[jax.Array], jax.Array]
 """Of all coordinates, without the effects' prior."""
@@ -45,6 +46,13 @@ class Priors(NamedTuple):
     learning: np.ndarray
     """With k others of its group included, an effect's prior odds are (inside + learning k) /
     (outside - learning k). That integrates a beta-distributed rate out."""
+
+
+class Point(NamedTuple):
+    z: jax.Array
+    value: jax.Array
+    slopes: jax.Array
+    """The surrogate's gradient."""
 
 
 def spreads(surrogate: Surrogate, priors: Priors) -> jax.Array:
@@ -88,8 +96,8 @@ def gibbs_blocks(
     blocks: jax.Array,
     size: jax.Array,
     forced: AnyArray = False,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """z after `blocks` runs of `size` updates, its log-density, and the mean acceptance.
+) -> tuple[Point, jax.Array]:
+    """The point after `blocks` runs of `size` updates, and the mean acceptance.
 
     `uniforms` has four rows, with an entry for each update. `forced` skips the Metropolis test.
     """
@@ -100,21 +108,20 @@ def gibbs_blocks(
     selected = priors.precision > 0
     occam = jnp.where(selected, jnp.log(spread**2 * priors.precision) / 2, jnp.inf)
     curvature = jnp.asarray(surrogate.curvature)
-    columns = surrogate.slope, surrogate.factor * jnp.diagonal(curvature), spread, occam
+    columns = surrogate.factor * jnp.diagonal(curvature), spread, occam
     table = jnp.stack([*columns, *priors[1:]], axis=1).astype(z.dtype)
     noise = jnp.stack([special.logit(uniforms[0]), special.ndtri(uniforms[1]), uniforms[1]], 1)
     members = priors.group == np.arange(priors.group.max() + 1)[:, None]
 
-    def run(block: jax.Array, size: jax.Array, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def run(block: jax.Array, size: jax.Array, start: Point) -> tuple[Point, jax.Array]:
         backwards = uniforms[3, block] < 0.5
 
         def update(i: jax.Array, carry: tuple) -> tuple:
-            z, counts, gain = carry
+            z, slopes, counts, gain = carry
             j = order[(first + block * size + jnp.where(backwards, size - 1 - i, i)) % length]
-            slope, own, sd, log_odds, positive, group, inside, outside, learning = table[j]
+            own, sd, log_odds, positive, group, inside, outside, learning = table[j]
             threshold, normal, uniform = noise[block * size + i]
-            slope -= surrogate.factor * jnp.sum(curvature[j] * (z - surrogate.centre))
-            old, is_mine = z[j], group == np.arange(len(members))
+            old, slope, is_mine = z[j], slopes[j], group == np.arange(len(members))
             score = sd * (slope + own * old)
             others = learning * (jnp.sum(counts * is_mine) - (old != 0))
             log_odds += score**2 / 2 + jnp.log((inside + others) / (outside - others))
@@ -124,26 +131,29 @@ def gibbs_blocks(
                 new = jnp.where(positive, _above_zero(score, uniform), new)
             new = jnp.where(threshold < log_odds, sd * new, 0)
             counts += is_mine * (1.0 * (new != 0) - (old != 0))
-            return z.at[j].set(new), counts, gain + (new - old) * (slope - own * (new - old) / 2)
+            # Most effects stay at zero. Reading the same row for all those spares the memory bus.
+            slopes -= surrogate.factor * (new - old) * curvature[j * (new != old)]
+            gain += (new - old) * (slope - own * (new - old) / 2)
+            return z.at[j].set(new), slopes, counts, gain
 
-        counts = jnp.sum(members & (z != 0), axis=1, dtype=z.dtype)
-        z, _, gain = jax.lax.fori_loop(0, size, update, (z, counts, jnp.zeros((), z.dtype)))
-        return z, gain
+        counts = jnp.sum(members & (start.z != 0), axis=1, dtype=zero.dtype)
+        z, slopes, _, gain = jax.lax.fori_loop(
+            0, size, update, (start.z, start.slopes, counts, zero)
+        )
+        return Point(z, log_density(z), slopes), gain
 
     def attempt(block: jax.Array, carry: tuple) -> tuple:
-        z, value, total = carry
         # Block -1 is empty. It finds the starting value without a second copy of the model.
-        real = block >= 0
-        proposal, gain = run(block, size * real, z)
-        new = log_density(proposal)
-        chance = _chance(new - value - gain)
-        accepted = ~real | (uniforms[2, block] < chance) | (forced & jnp.isfinite(new))
-        z, value = jnp.where(accepted, proposal, z), jnp.where(accepted, new, value)
-        return z, value, total + real * chance
+        (old, total), real = carry, block >= 0
+        new, gain = run(block, size * real, old)
+        chance = _chance(new.value - old.value - gain)
+        accepted = ~real | (uniforms[2, block] < chance) | (forced & jnp.isfinite(new.value))
+        return jax.tree.map(partial(jnp.where, accepted), new, old), total + real * chance
 
     zero = jnp.zeros((), z.dtype)
-    z, value, total = jax.lax.fori_loop(-1, blocks, attempt, (z, zero, zero))
-    return z, value, total / blocks
+    slopes = surrogate.slope - surrogate.factor * times(curvature, z - surrogate.centre)
+    end, total = jax.lax.fori_loop(-1, blocks, attempt, (Point(z, zero, slopes), zero))
+    return end, total / blocks
 
 
 def glide(
