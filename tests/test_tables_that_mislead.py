@@ -292,3 +292,14 @@ def test_newdata_with_a_new_group(groups, message):
     model = model_for(Y, field=field)
     with pytest.raises(ValueError, match=message):
         dfd.simulate(model, {"effect": np.zeros((2, 3))}, seed=1, newdata={"group": groups})
+
+
+def test_group_labels_are_aligned_spelled_alike_and_survive_new_names():
+    towns = ["Zürich", unicodedata.normalize("NFD", "Zürich "), "1.1", "1.10"]
+    groups = pd.Series(towns * 75, SAMPLES)
+    model = model_for(Y.set_axis(SAMPLES), random_intercept=groups[::-1], coupling=None)
+    assert model.vars["random_intercept"].value[:4].tolist() == [2, 2, 0, 1]
+    model.prefix_names("a_")
+    values = {"a_group_effects": np.array([-50.0, 0, 50])}
+    new = {"a_random_intercept": ["Zürich", "1.1"]}
+    assert dfd.simulate(model, values, seed=1, draws=1, newdata=new)[0, :, 0].tolist() == [1, 0]

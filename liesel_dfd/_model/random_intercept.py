@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import tensorflow_probability.substrates.jax.distributions as tfd
 
+from .._data.spelling import text_of
 from .._families.base import Prior
 from .graph import distribution_at, upstream
 from .parameters import Parameters
@@ -43,7 +44,7 @@ def random_intercept(
     effects = lsl.Var.new_param(np.zeros(len(levels)), prior, name=f"{prefix}group_effects")
     effects.info["labels"] = [names if len(set(names)) == len(names) else list(map(repr, levels))]
     groups = lsl.Var.new_obs(column.codes.astype(np.int32), name=f"{prefix}random_intercept")
-    groups.info |= {"groups": levels, "effects": effects.name}
+    groups.info |= {"groups": levels, "effects": effects}
     parts = [effects, groups] if offset is None else [effects, groups, offset]
     return lsl.Var.new_calc(_by_row, *parts, name=f"{prefix}row_effects")
 
@@ -69,6 +70,9 @@ def _complete(column: pd.Series) -> pd.Series:
             f"`random_intercept` has no label in {missing.sum()} of {len(column)} rows, first in "
             f"row {missing.argmax()}. Give them a group, or drop them here and in the data."
         )
+    spellings = {label: text_of(label) for label in column.unique() if isinstance(label, str)}
+    if any(label != text for label, text in spellings.items()):
+        return column.astype(object).map(lambda label: spellings.get(label, label))
     return column
 
 
@@ -83,8 +87,7 @@ def with_new_groups(
     groups: lsl.Var, codes: np.ndarray, samples: Mapping[str, Any], count: int, key: jax.Array
 ) -> dict[str, np.ndarray]:
     """`count` evenly spaced draws of the effects, each with fresh ones for the unseen groups."""
-    assert groups.model is not None
-    effects = groups.model.vars[groups.info["effects"]]
+    effects = groups.info["effects"]
     prior, draws = effects.dist_node, {}
     assert prior is not None
     for var in filter(None, [effects, *(node.var for node in upstream([prior.kwinputs["scale"]]))]):
