@@ -91,7 +91,7 @@ def simulate(
             known = posterior_of(samples or {}, node.model)
             varying |= with_new_groups(groups, fixed[name], known, draws, fresh_key)
 
-    first = {name: values[0] for name, values in varying.items()}
+    first = {name: jax.device_put(values[0]) for name, values in varying.items()}
     seen, inputs = node.observations, _inputs_at(node, fixed | first)
     per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
     count = rows or next((len(inputs[name]) for name in sorted(per_row)), len(template))
@@ -163,6 +163,8 @@ def _inputs_at(node: LossNode, fixed: dict[str, Any]) -> dict[str, Any]:
         checked = checkify.checkify(lambda: node.input_values(fixed), checkify.index_checks)
         outside = checked()[0].get() if fixed else None
         inputs = node.input_values(fixed)
+    except IndexError as error:
+        outside = f"{error}."
     except (TypeError, ValueError) as error:
         shapes = {name: value.shape for name, value in fixed.items()}
         raise ValueError(
