@@ -187,3 +187,13 @@ def test_two_processes_match_one(on_one_device):
         processes[1].kill()
     assert first == second
     assert_matches(first, on_one_device)
+
+
+@pytest.mark.slow
+def test_a_regression_on_new_data_compiles_nothing():
+    for seed in range(2):
+        rng = np.random.default_rng(seed)
+        y = dfd.response(dfd.CMP(), rng.poisson(3, 50), covariates=rng.normal(size=50))
+        with compilations() as seen:
+            dfd.fit(y, seed=1, ess=100)
+    assert not seen

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import liesel.model as lsl
 import numpy as np
 from scipy.special import expit
@@ -101,7 +102,11 @@ def _tuned(density: Density, x: np.ndarray, curvature: np.ndarray) -> Tuning:
     diagonal = curvature if curvature.ndim == 1 else np.diag(curvature)
     derivatives = unflatten(np.stack([x, density.value_and_slope(x)[1], diagonal]), space.shapes)
     parts = density.level_parts(density.position(x))
-    return Tuning(hinges, {name: evidence_from(parts[name], *derivatives[name]) for name in parts})
+    tuning = Tuning(
+        hinges, {name: evidence_from(parts[name], *derivatives[name]) for name in parts}
+    )
+    # As JAX arrays, scalars too are arguments of compiled programs, and no part of their code.
+    return jax.device_put(tuning)
 
 
 def _shortened(density: Density, x: np.ndarray, metric: Metric) -> Metric:
