@@ -23,7 +23,9 @@ FLIPS = np.array([0, 1, 1, 0, 1, 0])
     ],
 )
 def test_each_row_gets_the_effect_of_its_group(labels, names):
-    y = dfd.response(dfd.Ising(), FLIPS, random_intercept=labels, offset=np.arange(6))
+    y = dfd.response(
+        dfd.Ising(), FLIPS, random_intercept=labels, offset=np.arange(6), intercept=0.0
+    )
     model = lsl.Model([y])
     assert model.vars["group_effects"].info["labels"] == [names]
     model.vars["group_effects"].value = np.array([10.0, 20.0, 30.0])

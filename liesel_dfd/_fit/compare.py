@@ -57,7 +57,7 @@ def cross_validate(
     ...     "independent": lsl.Model([dfd.response(dfd.Ising(), twins, coupling=None)]),
     ...     "network": lsl.Model([dfd.response(dfd.Ising(), twins)]),
     ... }
-    >>> list(dfd.cross_validate(models).index)
+    >>> list(dfd.cross_validate(models, folds=2).index)
     ['network', 'independent']
     """
     if not isinstance(models, Mapping) or not models:
