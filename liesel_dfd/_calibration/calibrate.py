@@ -12,6 +12,7 @@ from scipy import stats
 from .._core.correction import Correction
 from .._estimation.basin import require_basin
 from .._estimation.cut import Cut, sampled_cut
+from .._estimation.known_curvature import keep_curvature
 from .._estimation.matrices import whitening
 from .._estimation.minima import ConvergenceError, exact_fit, moved_most, smoothed_fit
 from .._estimation.quasi_newton import Minimum
@@ -155,6 +156,7 @@ def calibrate_nodes(
         if "temperature" in node.kwinputs:
             logger.warning(f"Calibration takes the place of the temperature on {node.title}.")
         node.set_correction(result.correction, with_priors=method == "scalar")
+        keep_curvature(node, result.cut.shapes, result.precision / result.correction.temperature)
     return summary
 
 

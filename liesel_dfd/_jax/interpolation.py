@@ -61,7 +61,7 @@ def _table_or_all(function: Callable[..., jax.Array], x: jax.Array) -> tuple[jax
     fixed, (columns, count) = jax.lax.stop_gradient(x), x.shape
     low, high = fixed.min(1, keepdims=True), fixed.max(1, keepdims=True)
     # Knots that move only in jumps keep the interpolant a smooth function of x.
-    step = 2 ** jnp.ceil(jnp.log2(jnp.maximum(high - low, 1) / (_CELLS - 1)))
+    step = 2 ** jnp.ceil(jnp.log2(jnp.maximum(high - low, 1 / 8) / (_CELLS - 1)))
     start = jnp.floor(low / step) * step
     knots = start + step * (np.arange(_KNOTS) + _STENCIL[0]).astype(x.dtype)
     points = jnp.hstack([knots, x, jnp.repeat(x[:, :1], -count % _KNOTS, axis=1)])

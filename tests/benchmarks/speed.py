@@ -41,7 +41,7 @@ SETTINGS = {
     "large_network": (False, 300, 1200),
 }
 # glmmTMB is stopped after this many times our own seconds.
-PATIENCE = 12
+PATIENCE = 11
 
 
 def choices(workload, side):
@@ -215,6 +215,9 @@ def compare_with_glmmtmb(workload, seeds, rscript):
         ours = in_fresh_process(workload, "family", seed, {})
         limit = PATIENCE * ours["seconds"]
         theirs = count_regressions.fit_glmmtmb(workload, seed, rscript, os.cpu_count(), limit)
+        if "mean" in theirs and theirs["seconds"] < 30:
+            alone = count_regressions.fit_glmmtmb(workload, seed, rscript, 1, theirs["seconds"])
+            theirs = alone if alone["seconds"] < theirs["seconds"] else theirs
         shift = np.abs(np.subtract(ours["mean"], theirs.get("mean", ours["mean"])) / ours["sd"])
         if not shift.max() < 0.5:
             sys.exit(f"The slopes of {workload} differ from glmmTMB's by {shift.max():.2f} sd.")
