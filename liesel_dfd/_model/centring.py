@@ -18,8 +18,8 @@ from .._jax.precision import rounding_error, widened
 from .._jax.program import compiled
 from .nodes import LossNode
 
-# Noise of this sd in a log-density lowers an acceptance rate by about 1%.
-TOLERABLE_NOISE = 0.01
+# Noise of this sd in a log-density lowers an acceptance rate by about 4%.
+TOLERABLE_NOISE = 0.07
 
 
 def centred(node: LossNode, total: SummedLoss, centre: Mapping[str, Any]) -> SummedLoss:
