@@ -12,6 +12,7 @@ from jax.scipy.special import gammaln, logsumexp
 from scipy import special, stats
 
 import liesel_dfd as dfd
+from liesel_dfd._jax.interpolation import by_table
 
 GRID = [
     (mean, dispersion)
@@ -78,6 +79,17 @@ def test_many_rows_have_the_value_and_slopes_of_their_parts(place, centre, dispe
 
     parts = derivatives(slice(150)) + derivatives(slice(150, None))
     np.testing.assert_allclose(derivatives(slice(None)), parts, rtol=2e-5, atol=5e-3)
+
+
+def test_a_column_that_no_table_fits_is_worked_out_by_itself():
+    def wave(x, frequency, _):
+        return jnp.sin(frequency * x)[None]
+
+    x = np.random.default_rng(0).uniform(0, 1, (4, 300)).astype(np.float32)
+    frequency = np.float32([[1], [90], [2], [70]])
+    values, interpolated = jax.jit(lambda *both: by_table(wave, *both))(x, frequency)
+    np.testing.assert_array_equal(interpolated, frequency < 10)
+    np.testing.assert_allclose(values[0], np.sin(frequency * x), atol=2e-5)
 
 
 def poisson_mixture(y, rates):
