@@ -28,7 +28,7 @@ from .effects import effects_of, rows_for_each, without_scales
 from .few_rows import needs_no_correction
 from .penalised import penalised_fit
 from .rare_counts import require_coverage
-from .stretch import stretched
+from .stretch import stretched, stretched_hessian
 
 logger = logging.getLogger(__name__)
 
@@ -191,7 +191,13 @@ def _calibrate_node(
     axes = axes_of(surface, x, best, marginal, seed)
     root = axes.dual / np.sqrt(axes.variances)[:, None]
     precision = root.T @ root + (0.0 if marginal is None else marginal.precision_of_effects)
-    return _NodeResult(stretched(plain, surface, x, axes, marginal), cut, best, precision)
+    correction = stretched(plain, surface, x, axes, marginal)
+    if surface.design or marginal:
+        hessian = marginal.hessian if marginal else surface.hessian(x, surface.own)
+        keep_curvature(node, cut.shapes, stretched_hessian(hessian, correction, cut))
+    else:
+        keep_curvature(node, cut.shapes, precision / correction.temperature)
+    return _NodeResult(correction, cut, best, precision)
 
 
 def _affordable_surface(node: LossNode, cut: Cut) -> Surface:

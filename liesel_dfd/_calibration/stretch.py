@@ -13,6 +13,7 @@ from scipy import linalg
 
 from .._core.correction import Correction, Stretch
 from .._core.loss_table import dense_table
+from .._estimation.cut import Cut
 from .._estimation.surface import Surface
 from .._jax.arrays import distinct
 from .._jax.program import compiled
@@ -57,6 +58,17 @@ def stretched(
     left_alone = surface.cut.position(small)
     shapes = {k: shape for k, shape in surface.cut.shapes.items() if not left_alone[k].any()}
     return replace(corrected, stretch=stretch, shapes=shapes)
+
+
+def stretched_hessian(hessian: np.ndarray, correction: Correction, cut: Cut) -> np.ndarray:
+    """C'HC, the curvature that a sampler meets before the temperature. It overwrites H."""
+    if correction.stretch is not None and correction.shapes is not None:
+        places = cut.position(np.arange(len(hessian)))
+        own = np.concatenate([places[name].ravel() for name in correction.shapes])
+        left, right = correction.stretch.left, correction.stretch.right
+        hessian[:, own] += (hessian[:, own] @ left) @ right
+        hessian[own] += right.T @ (left.T @ hessian[own])
+    return hessian
 
 
 def _curvature_of_inputs(surface: Surface, x: np.ndarray, axes: Axes) -> tuple[bool, bool]:
