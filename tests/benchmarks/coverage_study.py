@@ -5,11 +5,13 @@
 Data come from enumeration or from a plain Gibbs sampler, not from the package. Intervals are the
 calibration's normal approximation times the normal prior, or with --mcmc quantiles of NUTS draws.
 Width is the root mean square half-width over 1.96 times the estimate's error across data sets.
+The designs with groups, smooths and bounds always use MCMC, and print a line for each variable.
 """
 
 import argparse
 import itertools
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,7 @@ from scipy.special import gammaln, logit, softmax
 import liesel_dfd as dfd
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from group_designs import GROUP_DESIGNS
 from helpers import fit, ising_rows, model_of, normal
 
 
@@ -182,14 +185,58 @@ def study(design, kind, sets, mcmc=False):
     }
 
 
+def posterior_study(design, sets):
+    """By variable: the coverage, and the mean and sd of errors in posterior sds."""
+    found, refused = {}, 0
+    for seed in range(sets):
+        y, truth = design(np.random.default_rng(seed + 1))
+        try:
+            with warnings.catch_warnings(action="ignore", category=dfd.ConvergenceWarning):
+                run = dfd.fit(
+                    y, seed=seed, ess=150, num_chains=2, max_draws=500, show_progress=False
+                )
+        except dfd.IllPosedError:
+            refused += 1
+            continue
+        samples = dict(run.results.get_posterior_samples())
+        if calculated := [name for name in truth if name not in samples]:
+            samples |= run.model.predict(samples, predict=calculated)
+        for name, true in truth.items():
+            known = np.isfinite(np.ravel(true))
+            true = np.ravel(true)[known]
+            draws = np.reshape(samples[name], (-1, len(known)))[:, known]
+            lower, upper = np.quantile(draws, [0.025, 0.975], axis=0)
+            error = (draws.mean(0) - true) / draws.std(0)
+            found.setdefault(name, []).append([(lower <= true) & (true <= upper), error])
+    figures = {}
+    for name, values in found.items():
+        covered, errors = np.swapaxes(values, 0, 1)
+        figures[name] = {
+            "refused": refused,
+            "intervals": covered.size,
+            "mean": covered.mean(),
+            "worst": covered.mean(0).min(),
+            "bias": errors.mean(),
+            "spread": errors.std(),
+        }
+    return figures
+
+
+def show(*title, figures):
+    print(*title, *(f"{key}={value:.4g}" for key, value in figures.items()), flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("designs", nargs="*", default=list(DESIGNS))
+    parser.add_argument("designs", nargs="*", default=[*DESIGNS, *GROUP_DESIGNS])
     parser.add_argument("--sets", type=int, default=400)
     parser.add_argument("--mcmc", action="store_true")
     args = parser.parse_args()
     for name in args.designs:
+        if name in GROUP_DESIGNS:
+            for variable, figures in posterior_study(GROUP_DESIGNS[name], args.sets).items():
+                show(name, variable, figures=figures)
+            continue
         design = DESIGNS[name]()
         for kind in design.losses:
-            figures = study(design, kind, args.sets, args.mcmc)
-            print(name, kind.__name__, *(f"{k}={v:.4g}" for k, v in figures.items()), flush=True)
+            show(name, kind.__name__, figures=study(design, kind, args.sets, args.mcmc))

@@ -4,9 +4,12 @@ Each design takes a generator and returns an observed variable and the truth by 
 """
 
 import itertools
+from functools import partial
 
 import liesel.model as lsl
+import liesel_gam as gam
 import numpy as np
+import pandas as pd
 import tensorflow_probability.substrates.jax.distributions as tfd
 from scipy.special import softmax
 
@@ -44,6 +47,18 @@ def counts(groups, rows, rng, **options):
     return dfd.response(dfd.CMP(), y, covariates=x, random_intercept=group, **options), truth
 
 
+def smooth(rng, rows=400):
+    """Poisson counts along a sine, under a P-spline. The truth is the curve at ten points."""
+    frame = pd.DataFrame({"x": np.linspace(0, 1, rows)})
+    curve = 1 + 0.7 * np.sin(2 * np.pi * frame["x"].to_numpy())
+    intercept = lsl.Var.new_param(0.0, lsl.Dist(tfd.Normal, 0.0, 10.0), name="intercept")
+    log_mean = gam.AdditivePredictor("log_mean", intercept=intercept)
+    log_mean += gam.TermBuilder.from_df(frame, default_inference=None).ps("x", k=12)
+    y = dfd.response(dfd.CMP(), rng.poisson(np.exp(curve)), log_mean=log_mean)
+    points = np.where(np.arange(rows) % (rows // 10) == rows // 20, curve, np.nan)
+    return y, {"log_mean": points, "dispersion": 1.0}
+
+
 def geometric(rng, rows=400):
     """Counts whose dispersion is 0, at the bound of its prior."""
     x = rng.normal(size=(rows, 2))
@@ -61,3 +76,16 @@ def positive_couplings(rng, rows=500):
     y = states[drawn(rng, np.tile(log_q, (rows, 1)))]
     coupling = lsl.Var.new_param(np.full(15, 0.1), lsl.Dist(tfd.HalfNormal, 1.0), name="coupling")
     return dfd.response(dfd.Ising(), y, coupling=coupling), truth
+
+
+GROUP_DESIGNS = {
+    "counts_200x1": partial(counts, 200, 1, dispersion=1.0),
+    "counts_200x3": partial(counts, 200, 3),
+    "counts_50x10": partial(counts, 50, 10),
+    "neighbours_50x10": partial(counts, 50, 10, loss=dfd.LogisticRatio),
+    "smooth": smooth,
+    "network_150x4": partial(network, 150, 4, 1.0),
+    "network_60x10": partial(network, 60, 10, 0.7),
+    "geometric": geometric,
+    "positive_couplings": positive_couplings,
+}
