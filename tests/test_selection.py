@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 import jax
+import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
 import public_data
@@ -58,6 +59,17 @@ def test_positive_couplings_that_pile_up_against_zero_are_not_selected():
     scores = np.array([-3.0, 0.5, 3.0])
     draws = stats.truncnorm(-scores, np.inf, scores).rvs((2, 500, 3), random_state=0)
     assert dfd.edges(model, {"repulsion": draws})["selected"].tolist() == [False, False, True]
+
+
+def test_what_cannot_handle_a_point_mass_is_refused():
+    y = dfd.response(dfd.Ising(), np.eye(3), coupling=dfd.spike_and_slab, temperature=1.0)
+    model = lsl.Model([y])
+    with pytest.raises(ValueError, match="no mode"):
+        dfd.minimize(model, prior=True)
+    model.vars["coupling_latent"].inference = gs.MCMCSpec(gs.NUTSKernel)
+    with pytest.raises(ValueError, match="exact zero"):
+        dfd.attach_nuts(model)
+    assert model.vars["field"].inference is None
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import numpy as np
 from .._jax.progress import progress
 from .._model.graph import distribution_at, evaluate, upstream
 from .._model.nodes import LossNode, loss_nodes
+from .._model.spike import is_selected
 from .._model.supports import is_discrete, own_scale
 from .basin import checked_minima, require_basin
 from .cut import find_cut
@@ -100,6 +101,11 @@ def _with_densities(model: lsl.Model, nodes: list[LossNode], prior: bool, check:
         for var in model.vars.values()
         if _is_free(var) and not is_discrete(var) and (var in informed or (prior and var.has_dist))
     ]
+    if prior and (selected := [var.name for var in variables if is_selected(var)]):
+        raise ValueError(
+            f"The spike-and-slab prior of {selected[0]!r} has a point mass, so the posterior has "
+            "no mode to find. Use dfd.fit, or prior=False."
+        )
     space = Unconstrained.of(variables, levels={})
     latents = [v.dist_node for v in variables if prior and v.dist_node and own_scale(v) is not None]
 

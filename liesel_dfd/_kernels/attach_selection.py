@@ -23,6 +23,12 @@ def attach_selection(block: Any, model: lsl.Model | None, order: int) -> list[ls
     If all the rest are plain inputs of a loss and NUTS was given no options, the kernel takes them
     too. That spares the compilation of NUTS, and its gradients.
     """
+    for var in filter(is_selected, model.vars.values() if model else ()):
+        if getattr(var.inference, "kernel", None) in (gs.NUTSKernel, gs.HMCKernel, gs.RWKernel):
+            raise ValueError(
+                f"The kernel of {var.name!r} never proposes an exact zero, so it would select "
+                "every effect. Set its `.inference = None`, and leave it to dfd.attach_nuts."
+            )
     latents = list(filter(is_selected, block.variables))
     if not latents:
         return block.variables

@@ -84,7 +84,7 @@ class _Derivatives:
 
     def value_and_slope(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         value, slope, _ = self._program(x.astype(self._none.dtype), self._none, np.int32(0))
-        return float(value), np.asarray(slope, float)
+        return float(value), np.array(slope, float)
 
     def products(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         count, padded = len(directions), self._none.copy()

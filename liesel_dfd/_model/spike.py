@@ -86,7 +86,7 @@ def spike_and_slab(
         slab replaces, and elsewhere 1. Inclusion Bayes factors fall as it grows.
     rate
         The prior probability of each effect, or a pair (a, b) to learn it under a Beta(a, b)
-        prior. The default is (1, 1 + effects / 3).
+        prior. For m effects the default is (1, b), where b is the lesser of 1 + m / 3 and 3 √m.
     positive
         Whether the slab is half-normal. `response` sets it for inputs that must be positive.
 
@@ -99,9 +99,10 @@ def spike_and_slab(
     """
     shape = shape_option(shape)
     sd = positive_option(1.0 if scale is None else scale, "scale", shape)
-    # Data cannot rule out small effects, so a learnt rate runs high where they say little. A prior
-    # that is worth a fixed share of the effects holds it down at any size.
-    rate = (1, 1 + np.prod(shape) / 3) if rate is None else rate
+    # Data cannot rule out small effects, so a learnt rate runs high where they say little. The
+    # prior holds it down, by as much as dense networks can bear.
+    count = np.prod(shape)
+    rate = (1, min(1 + count / 3, 3 * np.sqrt(count))) if rate is None else rate
     if np.shape(rate) == (2,):
         a, b = positive_option(rate, "rate", (2,)).tolist()
         rate_var = lsl.Var.new_param(a / (a + b), lsl.Dist(tfd.Beta, a, b), name=f"{name}_rate")

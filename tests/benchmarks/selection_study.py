@@ -44,7 +44,7 @@ CASES = {
 
 
 def draw(case, seed):
-    rng = np.random.default_rng([seed, case.sites, case.rows, case.edges])
+    rng = np.random.default_rng([case.sites, case.rows, case.edges, seed])
     upper, matrix = np.triu_indices(case.sites, 1), np.zeros((case.sites, case.sites))
     coupling, signs = np.zeros(len(upper[0])), rng.choice([1] if case.rare else [-1, 1], case.edges)
     coupling[rng.choice(len(coupling), case.edges, replace=False)] = case.coupling * signs
@@ -89,7 +89,7 @@ if __name__ == "__main__":
         for seed in range(options.sets):
             y, truth = draw(CASES[name], seed)
             methods = {"default": spike_and_slab} | ({"lasso": lasso} if options.lasso else {})
-            if truth.any():
+            if truth.any() and not CASES[name].rare:
                 methods["true rate"] = partial(spike_and_slab, rate=truth.mean())
             for method, select in methods.items():
                 found = select(y)
