@@ -10,7 +10,7 @@ import numpy as np
 import public_data
 import pytest
 import selection_study
-from helpers import fit, shared
+from helpers import fit, ising_rows, shared
 from scipy import stats
 from scipy.special import expit
 
@@ -96,6 +96,18 @@ def test_one_repulsion_among_independent_counts(prior):
     result = dfd.fit(dfd.response(dfd.CountMRF(), y, repulsion=prior), seed=1, show_progress=False)
     selected = dfd.edges(result)["selected"].to_numpy()
     assert result.converged and selected[0] and selected.sum() <= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sd", [0.0, 1.0])
+def test_edges_mix_beside_a_random_intercept(sd):
+    rng = np.random.default_rng(0)
+    y = [ising_rows(rng, np.full(4, h), [1, 0, 0, 0.5, 0, 0], 30) for h in rng.normal(-0.5, sd, 10)]
+    options = {"random_intercept": np.arange(300) // 30, "coupling": dfd.spike_and_slab}
+    response = dfd.response(dfd.Ising(), np.vstack(y), **options)
+    result = dfd.fit(response, seed=1, max_draws=2000, show_progress=False)
+    print(result.verdict)
+    assert result.converged
 
 
 @pytest.mark.slow

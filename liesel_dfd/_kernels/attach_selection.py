@@ -1,7 +1,7 @@
 """Which variables the selection kernel takes from `attach_nuts`. Saved models name its factory."""
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import liesel.goose as gs
@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow_probability.substrates.jax.distributions as tfd
 
 from .._estimation.cut import find_cut
-from .._model.graph import is_sampled, key_of, upstream
+from .._model.graph import is_sampled, key_of
 from .._model.nodes import loss_nodes
 from .._model.spike import is_selected
-from .selection import MOST_PARTNERS, SelectionKernel
+from .selection import MOST_PARTNERS, SelectionKernel, has_fixed_spread
 from .sparse_space import Selected
 
 
@@ -61,16 +61,9 @@ def build_selection(position_keys: Sequence[str], block: Any) -> SelectionKernel
     return SelectionKernel([*position_keys, *reported], selected, block.estimates(model))
 
 
-def _are_fixed(nodes: Iterable[lsl.Node]) -> bool:
-    return not any(node.var and is_sampled(node.var) for node in upstream(nodes))
-
-
 def _is_plain(var: lsl.Var) -> bool:
     """Whether the prior is normal with a fixed scale, so that there is no bound and no funnel."""
-    prior = var.dist_node
-    if prior is None or prior.distribution is not tfd.Normal:
-        return False
-    return _are_fixed([prior.kwinputs.get("scale") or prior.inputs[1]])
+    return getattr(var.dist_node, "distribution", None) is tfd.Normal and has_fixed_spread(var)
 
 
 def _beta_rate(latent: lsl.Var) -> lsl.Var | None:
@@ -80,4 +73,4 @@ def _beta_rate(latent: lsl.Var) -> lsl.Var | None:
     if rate is None or (prior := rate.dist_node) is None or prior.distribution is not tfd.Beta:
         return None
     alone = rate.model is None or len(rate.all_output_vars()) == 1
-    return rate if alone and _are_fixed([*prior.inputs, *prior.kwinputs.values()]) else None
+    return rate if alone and has_fixed_spread(rate) else None

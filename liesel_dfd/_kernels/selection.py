@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
+import tensorflow_probability.substrates.jax.distributions as tfd
 from liesel.goose.kernel import DefaultTransitionInfo, TransitionOutcome
 
 from .._estimation.cut import find_cut
@@ -43,7 +44,7 @@ class SelectionKernel(gs.GibbsKernel):
         owned = [model.vars[name] for name in sorted(drawn) if model.vars[name].strong]
         space = self._space = SparseSpace(selected, owned or _partners_under_nuts(model))
         sampled = {name for name, var in model.vars.items() if is_sampled(var)}
-        self._has_others = bool(sampled - {*space.shapes, *position_keys})
+        self._has_others = bool(sampled - {*position_keys, *(part.name for part in selected)})
 
         values = model.extract_position(space.keys)
         log_density = partial(space.log_density, model.update_state)
@@ -51,11 +52,11 @@ class SelectionKernel(gs.GibbsKernel):
         length = self._length = len(quadratic.centre) if owned else space.count
         curvature = np.ascontiguousarray(quadratic.curvature[:length, :length])
         self._quadratic = quadratic._replace(curvature=curvature)
+        self._centre = np.pad(quadratic.centre[: space.count], (0, length - space.count))
 
     def init_state(self, prng_key: Any, model_state: Any) -> Any:
-        quadratic, count = self._quadratic, self._space.count
-        centre = np.pad(quadratic.centre[:count], (0, self._length - count))
-        return first_state(centre, quadratic.slope[: self._length] * (not self._has_others))
+        slope = self._quadratic.slope[: self._length] * (not self._has_others)
+        return first_state(self._centre, slope)
 
     def transition(self, prng_key: Any, kernel_state: Any, model_state: Any, epoch: Any) -> Any:
         space, quadratic = self._space, self._quadratic
@@ -70,9 +71,9 @@ class SelectionKernel(gs.GibbsKernel):
 
         drift: Any = 0.0
         if self._has_others:
-            # Variables that stay put here still change the slope from one draw to the next.
-            slope = jnp.concatenate(quadratic.pull_back(jax.grad(log_density)(quadratic.centre)))
-            drift = jnp.nan_to_num(slope[: len(z)], posinf=0, neginf=0)
+            # Other kernels change the slope from draw to draw. No move here changes this point.
+            slope = jax.grad(lambda z: log_density(to_x(z)))(self._centre)
+            drift = jnp.nan_to_num(slope, posinf=0, neginf=0)
         needed = uniforms_needed(len(z))
         uniforms = _uniforms(prng_key, needed + 2 * _BETA_TRIES * len(space.selected), z.dtype)
         new, kernel_state, value, accepted = advance(
@@ -107,10 +108,20 @@ def _uniforms(prng_key: Any, count: int, dtype: Any) -> jax.Array:
     return jax.random.uniform(key, (count,), dtype, edge, 1 - edge)
 
 
+def has_fixed_spread(var: lsl.Var) -> bool:
+    """Whether no sampled variable enters the prior, other than through a normal prior's mean."""
+    if (prior := var.dist_node) is None:
+        return True
+    inputs = [*prior.inputs, *prior.kwinputs.values()]
+    if prior.distribution is tfd.Normal:
+        inputs = [prior.kwinputs.get("scale") or prior.inputs[1]]
+    return not any(node.var and is_sampled(node.var) for node in upstream(inputs))
+
+
 def _partners_under_nuts(model: lsl.Model) -> list[lsl.Var]:
     """The variables of `attach_nuts` that act on the data, smallest first, while there is room.
 
-    Those higher up in a hierarchy are left out: a quadratic does not fit their funnel.
+    Those in a hierarchy are left out: a quadratic does not fit their funnel.
     """
     losses = loss_nodes(model)
     acting = {*find_cut(losses, is_sampled).shapes} if losses else set()
@@ -123,6 +134,7 @@ def _partners_under_nuts(model: lsl.Model) -> list[lsl.Var]:
         if (getattr(var.inference, "kernel_group", None) or "").startswith("_dfd_nuts")
         and (whole := own_scale(var) or var).name in acting
         and "inclusion_rate" not in whole.info
+        and has_fixed_spread(var)
     ]
     free.sort(key=lambda var: (np.size(var.value), var.name))
     sizes = np.cumsum([np.size(var.value) for var in free])
