@@ -25,7 +25,10 @@ def assert_means(draws, expected, least_ess=500):
     ess = az.ess(draws, method="mean", chain_axis=0, draw_axis=1)
     print("sampled", draws.mean((0, 1)), "exact", expected, "ESS", ess)
     assert np.min(ess) > least_ess
-    assert np.all(np.abs(draws.mean((0, 1)) - expected) < 4 * draws.std((0, 1)) / ess**0.5 + 1e-3)
+    # An indicator that seldom switches shows too little of its own spread.
+    binary = np.isin(draws, (0, 1)).all()
+    sd = np.sqrt(expected * (1 - expected)) if binary else draws.std((0, 1))
+    assert np.all(np.abs(draws.mean((0, 1)) - expected) < 4 * sd / ess**0.5 + 1e-3)
 
 
 def graph_evidence(y, field, scale):
