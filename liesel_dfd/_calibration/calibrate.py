@@ -156,7 +156,6 @@ def calibrate_nodes(
         if "temperature" in node.kwinputs:
             logger.warning(f"Calibration takes the place of the temperature on {node.title}.")
         node.set_correction(result.correction, with_priors=method == "scalar")
-        keep_curvature(node, result.cut.shapes, result.precision / result.correction.temperature)
     return summary
 
 
@@ -186,6 +185,7 @@ def _calibrate_node(
         assert fit is not None
         temperature = bootstrap_temperature(surface, fit, resamples, seed)
         correction = replace(plain, temperature=temperature)
+        keep_curvature(node, cut.shapes, fit.curvature)
         return _NodeResult(correction, cut, best, temperature * fit.curvature)
 
     axes = axes_of(surface, x, best, marginal, seed)

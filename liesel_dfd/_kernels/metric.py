@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from .._estimation.matrices import equilibrate
+from .._estimation.matrices import eigen, equilibrate
 from .._jax.arrays import AnyArray, times
 
 # With more parameters than this, only `_LOW_RANK` directions get a scale of their own.
@@ -56,7 +56,7 @@ def from_curvature(curvature: np.ndarray, diagonal: bool = False) -> Metric:
         root = np.sqrt(curvature) if curvature.ndim == 1 else equilibrate(curvature)[0]
         return Metric(1 / root, np.eye(size, rank), np.ones(rank))
     root, unit = equilibrate(curvature)
-    values, axes = linalg.eigh(unit, driver="evd")
+    values, axes = eigen(unit)
     values = np.where(np.abs(values) > 1e-7, np.abs(values), 1)
     middle = 1.0 if len(root) <= _FULL_RANK else np.median(values)
     return _most_uneven(1 / root / np.sqrt(middle), axes, np.sqrt(middle / values), rank)
