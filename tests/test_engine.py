@@ -161,11 +161,11 @@ def report(process):
 
 @pytest.fixture(scope="module")
 def on_one_device():
-    return report(launch(devices=1))["chains"]
+    return report(launch(devices=1))
 
 
-def assert_matches(reports, expected):
-    for found in reports.values():
+def assert_matches(reports, alone):
+    for found, expected in [(found, alone[k][0]) for k in alone for found in reports[k]]:
         np.testing.assert_allclose(found["first"], expected["first"], atol=1e-3)
         assert np.all(np.abs(np.subtract(found["mean"], expected["mean"]) / expected["sd"]) < 0.15)
         np.testing.assert_allclose(found["sd"], expected["sd"], rtol=0.12)
