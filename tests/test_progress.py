@@ -1,6 +1,8 @@
 """Long calls say what they are doing, and can be stopped."""
 
+import io
 import signal
+import sys
 import threading
 import time
 
@@ -23,7 +25,7 @@ def wait_for(text, capsys):
 
 def test_the_innermost_step_is_shown_unless_the_outermost_is_hidden(monkeypatch, capsys):
     monkeypatch.setattr(module, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(module, "_REFRESH_SECONDS", 0.01)
+    monkeypatch.setattr(module, "_LOG_SECONDS", 0.01)
     with progress("Fitting", show=False), progress("Calibrating"):
         time.sleep(0.05)
     assert capsys.readouterr().err == ""
@@ -35,6 +37,31 @@ def test_the_innermost_step_is_shown_unless_the_outermost_is_hidden(monkeypatch,
         with progress("Sampling", 2000, "draws") as step:
             step.advance(1500)
             wait_for("Sampling: 1,500/2,000 draws", capsys)
+    with progress("Cross-validating", 4, "folds"), progress("Calibrating"):
+        wait_for("Cross-validating, calibrating: 0/4 folds", capsys)
+
+
+@pytest.mark.parametrize(
+    ("traits", "redrawn"),
+    [({}, False), ({"isatty": lambda _: True}, True), ({"__module__": "ipykernel.iostream"}, True)],
+    ids=["log", "terminal", "notebook"],
+)
+def test_a_line_is_redrawn_only_where_that_replaces_it(traits, redrawn, monkeypatch):
+    stream = type("Stream", (io.StringIO,), traits)()
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(module, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(module, "_REFRESH_SECONDS", 0.001)
+    with progress("Fitting"):
+        for _ in range(3000):
+            if stream.getvalue().count("Fitting") >= (3 if redrawn else 1):
+                break
+            time.sleep(0.01)
+        time.sleep(0.05)
+    text = stream.getvalue()
+    if redrawn:
+        assert text.count("\rFitting") >= 3 and "\n" not in text
+    else:
+        assert text.count("Fitting") == 1 and text.endswith("\n") and "\r" not in text
 
 
 def test_an_interrupt_does_not_wait_for_a_call_that_ignores_it():

@@ -1,5 +1,6 @@
-"""One line on stderr that says what a long call is doing."""
+"""Says on stderr what a long call is doing: one line that is redrawn, or in a log, a few."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from tqdm import tqdm
 
 QUIET_SECONDS = 2.0
 _REFRESH_SECONDS = 0.5
+_LOG_SECONDS = 30.0
 
 
 @dataclass(eq=False)
@@ -80,16 +82,23 @@ def counted[Item](items: Sequence[Item], name: str, unit: str) -> Iterator[Item]
 def _paint(steps: list[Step], ended: Event) -> None:
     if ended.wait(QUIET_SECONDS):
         return
-    with tqdm(desc=_line(steps), bar_format="{desc}", leave=False) as bar:
-        while not ended.wait(_REFRESH_SECONDS):
-            bar.set_description_str(_line(steps))
+    # A notebook is no terminal, but it too redraws a line after a carriage return.
+    if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
+        with tqdm(desc=_line(steps), bar_format="{desc}", leave=False) as bar:
+            while not ended.wait(_REFRESH_SECONDS):
+                bar.set_description_str(_line(steps))
+        return
+    while not ended.is_set():
+        print(_line(steps), file=sys.stderr, flush=True)
+        ended.wait(_LOG_SECONDS)
 
 
 def _line(steps: list[Step]) -> str:
     steps = steps.copy()
     bar = next((step for step in reversed(steps) if step.total), None)
-    # The outermost step, such as a whole fit, says least.
-    names = list(dict.fromkeys(step.name for step in steps[1:] or steps))
+    # The outermost step, such as a whole fit, says least, unless it is the one that is counted.
+    named = steps if bar is steps[0] else steps[1:] or steps
+    names = list(dict.fromkeys(step.name for step in named))
     title = ", ".join([names[0], *map(str.lower, names[1:])])
     if bar is None:
         return f"{title} [{tqdm.format_interval(time.perf_counter() - steps[0].began)}]"
