@@ -46,6 +46,21 @@ def test_moving_or_transforming_a_parameter_is_no_new_prior():
     assert model.update_graph().log_lik == before > -np.inf
 
 
+def test_the_default_calibration_rests_on_the_priors_of_group_effects_alone():
+    spread = lsl.Var.new_param(0.5, name="spread")
+    groups = np.arange(len(FLIPS)) % 10
+    model = lsl.Model([dfd.response(dfd.Ising(), FLIPS, random_intercept=groups, group_sd=spread)])
+    dfd.calibrate(model)
+    model.vars["coupling"].dist_node = lsl.Dist(tfd.Laplace, 0.0, 1.0)
+    model.vars["group_effects"].name = "people"
+    # As a kernel of the user's would move it.
+    spread.value = 0.7
+    assert np.isfinite(model.log_prob)
+    model.vars["people"].dist_node = lsl.Dist(tfd.Normal, 0.0, 10.0)
+    with pytest.raises(dfd.NotCalibratedError, match=r"stale.*prior"):
+        dfd.attach_nuts(model)
+
+
 @pytest.mark.parametrize("method", ["sandwich", "scalar"])
 def test_new_names_keep_the_calibration(method):
     model = coins(method)

@@ -19,8 +19,9 @@ def ising(y, **options):
 
 def test_leave_one_out_without_a_prior_has_its_closed_form():
     y = COIN[::2]
-    model = ising(y, field=lsl.Var.new_param(np.zeros(1), name="field"))
-    table = dfd.cross_validate({"coin": model}, folds=10)
+    coin = dfd.response(dfd.Ising(), y, field=lsl.Var.new_param(np.zeros(1), name="field"))
+    table = dfd.cross_validate({"coin": coin}, folds=10)
+    assert coin.model is None
     losses = -np.log(np.where(y[:, 0], 3, 5) / 9)
     assert table.held_out_loss["coin"] == pytest.approx(losses.mean(), rel=1e-3)
     assert table.std_error["coin"] == pytest.approx(losses.std(ddof=1) / np.sqrt(10), rel=0.02)

@@ -274,6 +274,15 @@ def test_a_killed_run_resumes_to_the_same_draws(call, monkeypatch, tmp_path):
     assert dfd.load(file).converged and [path.name for path in tmp_path.iterdir()] == ["fit"]
 
 
+def test_a_resumed_run_keeps_to_this_call_s_limit(monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        interrupt_at(patch, 7)
+        unconverged(slow_model(0.5), ess=5000, save_path=tmp_path / "fit", match="after 80 draws")
+    unconverged(
+        slow_model(0.5), ess=5000, max_draws=90, save_path=tmp_path / "fit", match="of 90 draws"
+    )
+
+
 def test_the_checkpoint_of_another_fit_is_refused(network, tmp_path):
     fit, file = network[1], tmp_path / "fit"
     fit.save(file)
@@ -288,6 +297,30 @@ def test_the_checkpoint_of_another_fit_is_refused(network, tmp_path):
     assert file.read_bytes() == before
     again = dfd.fit(dfd.response(dfd.Ising(), FRAME), seed=1, save_path=file)
     pd.testing.assert_frame_equal(dfd.edges(again), dfd.edges(fit))
+
+
+def test_a_checkpoint_is_not_returned_for_a_mended_kernel(tmp_path):
+    file = tmp_path / "fit"
+    first = draws_of(dfd.fit(slow_model(0.0), seed=1, save_path=file))
+    other_nuts = lsl.Model([normal("x", 2, 1.0)])
+    dfd.attach_nuts(other_nuts, da_target_accept=0.99)
+    other_code = normal("x", 2, 1.0)
+    dfd.attach_gibbs(other_code, partial(lambda key, state, model, rho: {"x": rho}, rho=0.0))
+    for model in (slow_model(0.5), other_nuts, other_code, normal("x", 2, 1.0)):
+        with pytest.raises(ValueError, match="other kernels"):
+            dfd.fit(model, seed=1, save_path=file)
+    with pytest.raises(ValueError, match="adaptation=150"):
+        dfd.fit(slow_model(0.0), seed=1, save_path=file, adaptation=1000)
+    np.testing.assert_array_equal(draws_of(dfd.fit(slow_model(0.0), seed=1, save_path=file)), first)
+
+
+def test_a_calibration_made_by_hand_is_the_fit_s_own(tmp_path):
+    model = lsl.Model([dfd.response(dfd.Ising(), FRAME)])
+    calibration = dfd.calibrate(model, "scalar", resamples=10)
+    assert dfd.fit(model, seed=1, save_path=tmp_path / "fit").calibration is calibration
+    assert dfd.load(tmp_path / "fit").calibration.temperature == calibration.temperature
+    with pytest.raises(ValueError, match="another temperature or calibration"):
+        dfd.fit(dfd.response(dfd.Ising(), FRAME), seed=1, save_path=tmp_path / "fit")
 
 
 def test_bad_paths_and_files_get_clear_messages(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import liesel.model as lsl
 import numpy as np
@@ -88,11 +89,23 @@ class Calibration:
         return f"{heading}\n{self.table().to_string(max_rows=60, float_format='{:.4g}'.format)}"
 
 
+# Kept beside the model and not in it, since the covariance would swell every saved one.
+_FOUND: WeakKeyDictionary[Correction, Calibration] = WeakKeyDictionary()
+
+
+def calibration_of(nodes: list[LossNode]) -> Calibration | None:
+    """What `calibrate` returned in this process, if one call gave the nodes their corrections."""
+    found = {_FOUND.get(node.correction) for node in nodes if node.correction is not None}
+    return found.pop() if len(found) == 1 else None
+
+
 class _NodeResult(NamedTuple):
     correction: Correction
     cut: Cut
     estimate: np.ndarray
     precision: np.ndarray
+    priors_of: tuple[str, ...] = ()
+    """The variables whose priors it rests on."""
 
 
 def calibrate(
@@ -106,7 +119,8 @@ def calibrate(
     """Set every loss in the model, in place, so that 95% intervals cover 95%.
 
     Call it after building the model and before `attach_nuts`, and again after any change of
-    data, covariates or fixed inputs. It takes the place of a temperature that a node has.
+    data, covariates, fixed inputs or a hierarchical prior. It takes the place of a temperature
+    that a node has.
 
     Parameters
     ----------
@@ -155,7 +169,8 @@ def calibrate_nodes(
     for node, result in zip(nodes, results, strict=True):
         if "temperature" in node.kwinputs:
             logger.warning(f"Calibration takes the place of the temperature on {node.title}.")
-        node.set_correction(result.correction, with_priors=method == "scalar")
+        node.set_correction(result.correction, result.priors_of)
+        _FOUND[result.correction] = summary
     return summary
 
 
@@ -186,7 +201,7 @@ def _calibrate_node(
         temperature = bootstrap_temperature(surface, fit, resamples, seed)
         correction = replace(plain, temperature=temperature)
         keep_curvature(node, cut.shapes, fit.curvature)
-        return _NodeResult(correction, cut, best, temperature * fit.curvature)
+        return _NodeResult(correction, cut, best, temperature * fit.curvature, tuple(plain.probe))
 
     axes = axes_of(surface, x, best, marginal, seed)
     root = axes.dual / np.sqrt(axes.variances)[:, None]
@@ -197,7 +212,7 @@ def _calibrate_node(
         keep_curvature(node, cut.shapes, stretched_hessian(hessian, correction, cut))
     else:
         keep_curvature(node, cut.shapes, precision / correction.temperature)
-    return _NodeResult(correction, cut, best, precision)
+    return _NodeResult(correction, cut, best, precision, (*groups, *(e.name for e in effects)))
 
 
 def _affordable_surface(node: LossNode, cut: Cut) -> Surface:

@@ -64,6 +64,11 @@ class Chains(NamedTuple):
         """Posterior transitions so far, in each chain."""
         return sum(epoch.done for epoch in self._posterior())
 
+    @property
+    def planned(self) -> int:
+        """The same, once the epochs to come have ended."""
+        return sum(epoch.config.duration for epoch in self._posterior())
+
     def _posterior(self) -> list[Epoch]:
         return [epoch for epoch in self.epochs if epoch.config.type == gs.EpochType.POSTERIOR]
 

@@ -39,7 +39,7 @@ def cross_validate(
     Parameters
     ----------
     models
-        By name: models with one loss node, such models' observed variables, or their fits.
+        By name: observed variables, models with one loss node, or their fits.
     folds
         The number of folds, at most the number of rows.
     seed
@@ -62,7 +62,9 @@ def cross_validate(
     """
     if not isinstance(models, Mapping) or not models:
         raise TypeError(f"Expected models by name, such as {{'full': model}}, but got {models!r}.")
-    nodes = {k: loss_node_of(v.model if isinstance(v, Fit) else v) for k, v in models.items()}
+    # Nodes refer to their models only weakly, so those made here are kept.
+    targets = {name: _in_a_model(target) for name, target in models.items()}
+    nodes = {name: loss_node_of(target) for name, target in targets.items()}
     (first_name, first), *_ = nodes.items()
     for name, node in nodes.items():
         if node.observations.fingerprint != first.observations.fingerprint:
@@ -89,6 +91,12 @@ def cross_validate(
     )
     title = f"{folds}-fold {type(first).__name__} loss per row"
     return table.sort_values("held_out_loss").rename_axis(columns=title)
+
+
+def _in_a_model(target: lsl.Model | lsl.Var | Fit) -> lsl.Model | lsl.Var:
+    if isinstance(target, Fit):
+        return target.model
+    return own_model(target) if isinstance(target, lsl.Var) and target.model is None else target
 
 
 def _held_out(name: str, node: LossNode, fold: np.ndarray, seed: int) -> np.ndarray:

@@ -2,25 +2,28 @@
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import partial
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import jax
+import liesel.goose as gs
 import liesel.model as lsl
 
-from .._calibration.calibrate import calibrate_nodes
+from .._calibration.calibrate import calibrate_nodes, calibration_of
 from .._engine.files import writable
 from .._engine.placement import Shard
 from .._jax.progress import progress
-from .._kernels.attach_nuts import attach_nuts
+from .._kernels.attach_nuts import Block, attach_nuts
 from .._model.graph import upstream
 from .._model.nodes import LossNode, loss_nodes
 from .._model.not_calibrated import NotCalibratedError
 from .._model.signature import difference, lasting_name
 from . import storage
 from .result import MAX_DRAWS, Fit, check_options
-from .run import Run
+from .run import SHORT_ADAPTATION, Run
 
 
 def fit(
@@ -61,7 +64,7 @@ def fit(
         again with 500, and with smaller steps for the NUTS kernel that `fit` attached.
     save_path
         A file for checkpoints and the finished fit. If it exists, the run resumes from it, with
-        this call's `ess` and `max_draws`. The file of another model or seed is refused.
+        this call's `ess` and `max_draws`. The file of another model, kernel or seed is refused.
     shard
         As in `LieselMCMC`.
     show_progress
@@ -81,7 +84,10 @@ def fit(
     with progress("Fitting", show=show_progress and jax.process_index() == 0):
         model = own_model(target)
         if file is not None and file.exists() and file.stat().st_size:
-            run = _resumed(file, model, seed, num_chains)
+            run = _resumed(file, model, seed, num_chains, adaptation)
+            assert run.chains is not None
+            if ess != run.ess or run.chains.planned > max_draws:
+                run.chains = run.chains.cut_short()
             run.ess, run.shard = ess, shard
         else:
             run = new_run(model, int(seed), num_chains, shard, adaptation, ess)
@@ -99,8 +105,10 @@ def new_run(
     share: float = 1.0,
 ) -> Run:
     """Calibrate what has no temperature, and attach NUTS to what has no kernel, in place."""
-    lacking = [node for node in loss_nodes(model) if not _is_ready(node)]
-    calibration = calibrate_nodes(lacking, seed=seed, share=share) if lacking else None
+    nodes = loss_nodes(model)
+    if lacking := [node for node in nodes if not _is_ready(node)]:
+        calibrate_nodes(lacking, seed=seed, share=share)
+    calibration = calibration_of(lacking or nodes)
     own = {name for name, var in model.vars.items() if var.inference is not None}
     attach_nuts(model)
     attached = [k for k, var in model.vars.items() if var.inference and k not in own]
@@ -141,19 +149,59 @@ def _is_ready(node: LossNode) -> bool:
     return True
 
 
-def _resumed(file: Path, model: lsl.Model, seed: int, num_chains: int) -> Run:
+def _resumed(
+    file: Path, model: lsl.Model, seed: int, num_chains: int, adaptation: int | None
+) -> Run:
     run, nodes = Run.restored(storage.read(file)), loss_nodes(model)
     ready = [lasting_name(node) for node in nodes if _is_ready(node)]
     found = difference(model, run.signature, ready)
-    names = run.calibration.temperatures if run.calibration else {}
+    by_default = run.calibration is not None and run.calibration.method == "sandwich"
+    names = run.calibration.temperatures if run.calibration and by_default else {}
     calibrated = [lasting_name(run.model.vars[name].value_node) for name in names]
     if found is None and any(lasting_name(node) not in (*ready, *calibrated) for node in nodes):
         found = "another temperature or calibration"
     if found is None and (run.seed, run.num_chains) != (seed, num_chains):
         found = f"seed={run.seed} and num_chains={run.num_chains}"
+    if found is None and _kernels(model) not in (
+        _kernels(run.model),
+        _kernels(run.model, run.attached),
+    ):
+        found = "other kernels or options for them"
+    if found is None and adaptation not in (None, run.adaptation or SHORT_ADAPTATION):
+        found = f"adaptation={run.adaptation or SHORT_ADAPTATION}"
     if found:
         raise ValueError(
             f"{file} holds a fit with {found}. Choose another `save_path`, delete the file, or "
             "open it with dfd.load."
         )
     return run
+
+
+def _kernels(model: lsl.Model, without: Collection[str] = ()) -> list[str]:
+    """Each variable's kernel, in words that are the same when the model is built again."""
+    return sorted(
+        repr((lasting_name(var.value_node), _described(var.inference)))
+        for name, var in model.vars.items()
+        if var.inference is not None and name not in without
+    )
+
+
+def _described(value: Any) -> Any:
+    match value:
+        case gs.MCMCSpec():
+            return _described([value.kernel, value.kernel_kwargs, value.order])
+        case Block():
+            return _described(value.options)
+        case partial():
+            return _described([value.func, value.args, value.keywords])
+        case FunctionType():
+            return _described(value.__code__)
+        case CodeType():
+            return value.co_code, value.co_names, _described(value.co_consts)
+        case dict():
+            return _described(sorted(value.items()))
+        case list() | tuple():
+            return list(map(_described, value))
+        case int() | float() | str() | type():
+            return value
+    return type(value).__name__

@@ -61,7 +61,10 @@ class Fit(Analysis):
 
     @property
     def calibration(self) -> Calibration | None:
-        """What `calibrate` found, or None if `fit` had nothing to calibrate."""
+        """What `calibrate` found, in `fit` or by hand before it.
+
+        None if no loss is calibrated, or the model was loaded or renamed after its calibration.
+        """
         return self._run.calibration
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from .._core.correction import Correction
 from .._core.energy import Inputs
 from .._jax.arrays import flatten, is_traced, unflatten
-from .graph import distribution_at, evaluate, fixed_sources, key_of, upstream
+from .graph import distribution_at, evaluate, fixed_sources, is_sampled, key_of, upstream
 
 
 @jax.tree_util.register_static
@@ -25,6 +25,8 @@ class WatchNode(lsl.Node):
 
     named: Mapping[str, Any] = {}
     """The variables under the names that the calibration knows them by."""
+    priors_of: tuple[str, ...] = ()
+    """The variables whose priors, at any level, the calibration has read."""
     prior_probe: Mapping[str, Any] = {}
     probed_priors: Mapping[str, np.ndarray] | None = None
     """Each prior's log density at `prior_probe`, if the calibration depends on the priors."""
@@ -33,21 +35,27 @@ class WatchNode(lsl.Node):
         super().__init__(_name=name)
         self.owner = owner
 
-    def remember(self, with_priors: bool) -> None:
+    def remember(self, priors_of: Iterable[str]) -> None:
         """Take note of the graph on which the owner's correction was found."""
         probe, above = self.owner.correction.probe, _above(self.owner.kwinputs.values())
         self.named = {key_of(node): node.var or node for node in above}
-        self.prior_probe, self.probed_priors = {}, None
-        if with_priors:
-            self.prior_probe = {name: self.named[name].value for name in _priors(above)} | probe
+        self.priors_of, self.prior_probe, self.probed_priors = tuple(priors_of), {}, None
+        if self.priors_of:
+            # A parameter without a prior may yet be moved, by a kernel of the user's.
+            moving = {n.var.name for n in above if n.var and (n.var.parameter or is_sampled(n.var))}
+            self.prior_probe = {k: self.named[k].value for k in {*moving, *self._priors()}} | probe
             self.probed_priors = self._log_priors()
+
+    def _priors(self) -> dict[str, lsl.Dist]:
+        above = upstream(self.owner.kwinputs.values())
+        return _priors(_above(node for node in above if key_of(node) in self.priors_of))
 
     def all_input_nodes(self) -> tuple[lsl.Node, ...]:
         self._follow_new_names()
         inputs = self.owner.kwinputs.values()
         sources = fixed_sources(inputs, self.owner.correction.probe)
         if self.probed_priors is not None:
-            for dist in _priors(_above(inputs)).values():
+            for dist in self._priors().values():
                 sources += fixed_sources([*dist.inputs, *dist.kwinputs.values()], self.prior_probe)
         return tuple(dict.fromkeys(sources))
 
@@ -66,6 +74,7 @@ class WatchNode(lsl.Node):
         self.owner.correction = replace(correction, **{k: renamed(v) for k, v in fields.items()})
         self.named, self.prior_probe = renamed(self.named), renamed(self.prior_probe)
         self.probed_priors = renamed(self.probed_priors)
+        self.priors_of = tuple(new.get(name, name) for name in self.priors_of)
 
     def update(self) -> "WatchNode":
         self.state = lsl.NodeState(_Unchanged() if self._unchanged() else None, False)
@@ -82,7 +91,7 @@ class WatchNode(lsl.Node):
 
     def _log_priors(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        for name, dist in _priors(_above(self.owner.kwinputs.values())).items():
+        for name, dist in self._priors().items():
             if name not in self.prior_probe:
                 return {name: None}
             prior = distribution_at(dist, self.prior_probe, recompute=True)

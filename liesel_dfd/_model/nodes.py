@@ -245,12 +245,12 @@ class LossNode(lsl.Dist):
         if message := self._why_not_ready():
             raise NotCalibratedError(message)
 
-    def set_correction(self, correction: Correction, with_priors: bool = False) -> None:
-        """`with_priors` if the correction depends on them, so that a new prior makes it stale."""
+    def set_correction(self, correction: Correction, priors_of: Iterable[str] = ()) -> None:
+        """A new prior on or above a variable in `priors_of` will make the correction stale."""
         assert self.model is not None
         self.correction = correction
         self._watch = self._watch or WatchNode(self, f"{self.name}_watch")
-        self._watch.remember(with_priors)
+        self._watch.remember(priors_of)
         self.model.update_graph()
 
     def update(self) -> "LossNode":

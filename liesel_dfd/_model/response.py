@@ -74,7 +74,7 @@ def response(
         The node class. By default `Pseudolikelihood`, or `LogisticRatio` for tables with very
         large margins.
     temperature
-        As on the node. By default there is none, so call `calibrate`.
+        As on the node. By default there is none: `fit` or `calibrate` chooses it.
     space
         For an `ExponentialFamily`.
     **inputs
