@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from .._estimation.cut import Cut
 from .._estimation.matrices import positive_root
 from .._estimation.minima import box_of, even_smoothing, first_metric
 from .._estimation.quasi_newton import descend
@@ -76,81 +77,102 @@ class _Penalised:
         return value + (x - self.centre) @ (pull / 2 + self.tilt), slope + pull + self.tilt
 
 
+class _Priors:
+    """The effects' priors on the whole vector, each with a scale that multiplies its precision."""
+
+    def __init__(self, effects: list[Effect], cut: Cut) -> None:
+        places = cut.position(np.arange(len(cut.start)))
+        self.effects, self.places = effects, [places[effect.name].ravel() for effect in effects]
+        self.ranks = np.array([effect.rank for effect in effects])
+        self.learnt = np.array([effect.learnt for effect in effects])
+        self.centre = np.zeros(len(cut.start))
+        for effect, own in zip(effects, self.places, strict=True):
+            self.centre[own] = effect.centre
+
+    def entries(self, names: list[str]) -> np.ndarray:
+        chosen = np.zeros(len(self.centre), bool)
+        for effect, own in zip(self.effects, self.places, strict=True):
+            chosen[own] = effect.name in names
+        return chosen
+
+    def penalty(self, scales: np.ndarray) -> np.ndarray:
+        penalty = np.zeros((len(self.centre), len(self.centre)))
+        for effect, own, scale in zip(self.effects, self.places, scales, strict=True):
+            penalty[np.ix_(own, own)] = scale * effect.penalty
+        return penalty
+
+    def by_effect(self, values: np.ndarray) -> np.ndarray:
+        return np.array([values[own].sum() for own in self.places])
+
+    def weak_scales(self, hessian: np.ndarray) -> np.ndarray:
+        """A start at which each prior weighs a quarter as much as the data."""
+        traces = np.array([np.trace(effect.penalty) for effect in self.effects])
+        return np.where(self.learnt, self.by_effect(np.diag(hessian)) / traces / 4, 1.0)
+
+    def updated(
+        self, scales: np.ndarray, x: np.ndarray, near: "_Quadratic", dispersion: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Scales after a few Fellner-Schall steps, and the effects' degrees of freedom."""
+        for _ in range(_SCALE_STEPS):
+            penalty, gap = self.penalty(scales), x - self.centre
+            inverse = _inverse(near.hessian + penalty, near.free)
+            gap -= inverse @ (near.slope + penalty @ gap)
+            freedom = np.maximum(self.ranks - self.by_effect(np.sum(inverse * penalty, axis=1)), 0)
+            # Half a degree of freedom keeps a variance from falling to zero.
+            step = dispersion * freedom / (self.by_effect(gap * (penalty @ gap)) + dispersion / 2)
+            scales = np.where(self.learnt, scales * np.clip(step, 0.1, 10), dispersion)
+        return scales, freedom
+
+
+class _Quadratic(NamedTuple):
+    slope: np.ndarray
+    hessian: np.ndarray
+    free: np.ndarray
+
+
 def penalised_fit(
     surface: Surface, effects: list[Effect], groups: list[str], start: np.ndarray | None
 ) -> Marginal:
     """`groups` names the effects of small groups. A loss that is not bounded needs a `start`."""
-    size, box = surface.size, box_of(surface.cut)
-    places = {k: v.ravel() for k, v in surface.cut.position(np.arange(size)).items()}
-    blocks = [np.ix_(places[e.name], places[e.name]) for e in effects]
-    ranks = np.array([effect.rank for effect in effects])
-    centre, small, shrunk = np.zeros(size), np.zeros(size, bool), np.zeros(size, bool)
-    for effect in effects:
-        where = places[effect.name]
-        centre[where], small[where], shrunk[where] = effect.centre, effect.name in groups, True
-
-    def penalty_at(scales: np.ndarray) -> np.ndarray:
-        penalty = np.zeros((size, size))
-        for effect, block, scale in zip(effects, blocks, scales, strict=True):
-            penalty[block] = scale * effect.penalty
-        return penalty
-
-    own = surface.own
+    size, box, priors = surface.size, box_of(surface.cut), _Priors(effects, surface.cut)
+    small, shrunk = priors.entries(groups), priors.entries([effect.name for effect in effects])
+    unshrunk = size - priors.ranks.sum()
     if start is None:
         # Half a pseudo-observation for each free parameter keeps separated data finite.
-        smoothing = even_smoothing([surface])[0] * (1 - ranks.sum() / size)
-        loss = Sum([surface], [own._replace(smoothing=smoothing)])
-        x, hessian = first_metric([surface])
-        hessian = hessian / 4
+        smoothing = even_smoothing([surface])[0] * unshrunk / size
+        loss = Sum([surface], [surface.own._replace(smoothing=smoothing)])
+        x, gram = first_metric([surface])
+        hessian = gram / 4
     else:
-        loss, x, hessian = Sum([surface], [own]), start, surface.hessian(start, own)
-    learnt = np.array([effect.learnt for effect in effects])
-    weak = [
-        np.trace(hessian[b]) / np.trace(e.penalty) / 4 for e, b in zip(effects, blocks, strict=True)
-    ]
-    scales, dispersion, tilt = np.where(learnt, weak, 1.0), 1.0, np.zeros(size)
+        loss, x, hessian = Sum([surface], [surface.own]), start, surface.hessian(start, surface.own)
+    scales, dispersion, tilt = priors.weak_scales(hessian), 1.0, np.zeros(size)
     noise, signs = np.random.default_rng(0).choice([-1.0, 1.0], (2, _PAIRS, size))
     for _ in range(_ROUNDS):
-        before, penalty = x, penalty_at(scales)
-        objective = _Penalised(loss, penalty, centre, tilt)
+        before, old, penalty = x, np.append(scales, dispersion), priors.penalty(scales)
+        objective = _Penalised(loss, penalty, priors.centre, tilt)
         x = descend(objective, x, box, hessian + penalty, tolerance=dispersion / 10, steps=100)
-        hessian, slope = loss.curvature(x), loss.value_and_slope(x)[1]
-        joint = hessian + penalty
-        draws = _draws(x, joint / dispersion, small, noise)
-        draws = [np.clip(draw, box.lower, box.upper) for draw in draws]
+        hessian = loss.curvature(x)
+        precision = (hessian + penalty) / dispersion
+        draws = [np.clip(at, box.lower, box.upper) for at in _draws(x, precision, small, noise)]
         # The mean slope over the draws is that of the loss with those effects integrated out.
-        mean_slope = np.mean([loss.value_and_slope(draw)[1] for draw in draws], axis=0)
-        tilt = mean_slope - slope
+        slope = np.mean([loss.value_and_slope(draw)[1] for draw in draws], axis=0)
+        tilt = slope - loss.value_and_slope(x)[1]
         # All groups count alike: weights that followed their residuals would bias the ratio.
-        pooled = small if small.any() else shrunk / np.sqrt(np.abs(np.diag(joint)) + 1e-300)
-        dispersion, previous = _dispersion(surface, draws, signs * pooled), dispersion
-        old = scales
-        for _ in range(_SCALE_STEPS):
-            # These steps take the loss as quadratic, and so need no evaluation of it.
-            penalty = penalty_at(scales)
-            inverse = _inverse(hessian + penalty, box.free(x, mean_slope))
-            gap = x - centre - inverse @ (mean_slope + penalty @ (x - centre))
-            spent = np.array([np.sum(inverse[b] * penalty[b]) for b in blocks])
-            squares = np.array(
-                [np.sum(np.outer(gap[b[1]], gap[b[1]]) * penalty[b]) for b in blocks]
-            )
-            # Half a degree of freedom keeps a variance from falling to zero.
-            step = dispersion * (ranks - spent) / (squares + dispersion / 2)
-            scales = np.where(learnt, scales * np.clip(step, 0.1, 10), dispersion)
-        moved = (x - before) @ joint @ (x - before) / dispersion / (size - ranks.sum() + 0.1 * size)
-        changes = np.abs(np.log([*(scales / old), dispersion / previous])) * [
-            *np.sqrt(np.maximum(ranks - spent, 0) / 2),
-            np.sqrt(surface.table.counts.sum() / 2),
-        ]
-        # Each is a change in standard errors.
-        if moved < 0.1 and changes.max() < 0.5:
+        pooled = small if small.any() else shrunk / np.sqrt(np.abs(np.diag(precision)) + 1e-300)
+        dispersion = _dispersion(surface, draws, signs * pooled)
+        near = _Quadratic(slope, hessian, box.free(x, slope))
+        scales, freedom = priors.updated(scales, x, near, dispersion)
+
+        # Stop once nothing changes by more than a fraction of its standard error.
+        moved = (x - before) @ precision @ (x - before) / (unshrunk + size / 10)
+        information = np.append(freedom, surface.table.counts.sum()) / 2
+        if moved < 0.1 and all(
+            np.log(np.append(scales, dispersion) / old) ** 2 * information < 0.25
+        ):
             break
-    penalty = objective.penalty * np.outer(small, small)
-    own_slope = surface.at(x, "slope", own)
-    slope = own_slope + tilt + penalty @ (x - centre)
-    return Marginal(
-        x, slope, hessian, penalty, small, draws, dispersion, objective.penalty - penalty
-    )
+    of_groups = penalty * np.outer(small, small)
+    slope = surface.at(x, "slope", surface.own) + tilt + of_groups @ (x - priors.centre)
+    return Marginal(x, slope, hessian, of_groups, small, draws, dispersion, penalty - of_groups)
 
 
 def _inverse(matrix: np.ndarray, free: np.ndarray) -> np.ndarray:
