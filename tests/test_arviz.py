@@ -82,7 +82,10 @@ def test_two_responses_a_mask_and_a_name_clash(tmp_path):
         assert tree[group]["y"].shape[-2:] == (40, 3)
     assert tree["posterior"]["y_site"].shape == (2, 5, 3)
     tree.to_netcdf(tmp_path / "fit.nc")
-    assert set(dfd.to_arviz(items, draws, draws=0).children) == {"posterior", "observed_data"}
+    # Only the items' loss is a likelihood, which the model as a whole therefore lacks.
+    alone = dfd.to_arviz(items, draws, draws=0)
+    assert set(alone.children) == {"posterior", "observed_data", "log_likelihood"}
+    assert "log_likelihood" not in tree
     with pytest.raises(ValueError, match="0 for none"):
         dfd.to_arviz(model, draws, draws=-1)
 
