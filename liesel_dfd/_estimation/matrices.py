@@ -48,7 +48,7 @@ def whitening(matrix: np.ndarray, flat: float = 1e-12) -> np.ndarray:
     scale, unit = equilibrate(matrix)
     # Where nothing is near flat, Cholesky does it in a tenth of the time.
     root, failed = linalg.lapack.dpotrf(unit.T)
-    if not failed and linalg.lapack.dpocon(root, linalg.norm(unit, 1))[0] > 100 * flat:
+    if not failed and linalg.lapack.dpocon(root, np.linalg.norm(unit, 1))[0] > 100 * flat:
         return linalg.lapack.dtrtri(root, overwrite_c=True)[0] / scale[:, None]
     values, vectors = linalg.eigh(unit, driver="evd")
     curved = np.abs(values) > flat * np.abs(values).max()
