@@ -64,6 +64,7 @@ def shallow_items():
         ),
     ],
 )
+@pytest.mark.slow
 def test_real_networks_are_refused(load, fault):
     model = dfd_model(dfd.Ising(), load())
     for call in CALLS:
@@ -71,6 +72,7 @@ def test_real_networks_are_refused(load, fault):
             call(model)
 
 
+@pytest.mark.slow
 def test_takeover_bids_are_refused():
     model = cmp_regression(*public_data.takeover_bids(), loss=dfd.DFD, temperature=0.1)
     for call in CALLS:

@@ -46,6 +46,7 @@ def test_repeated_sites_carry_no_more_information():
     assert dfd.calibrate(model).std_error["field"] == pytest.approx(binomial_error(y)[0], rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_hierarchical_posterior_matches_exact_bayes():
     model = coin_model()
     assert list(dfd.calibrate(model).estimate) == ["alpha"]
@@ -236,6 +237,7 @@ def test_calibrating_twice_and_saving_change_nothing():
 
 
 @pytest.mark.parametrize("change", ["y", "covariates", "dispersion"])
+@pytest.mark.slow
 def test_a_stale_calibration_is_refused_until_renewed(change):
     rng = np.random.default_rng(0)
     dispersion = lsl.Var.new_value(1.0, name="dispersion")
@@ -262,6 +264,7 @@ def test_no_temperature_no_sampling():
         dfd.attach_nuts(coin_model())
 
 
+@pytest.mark.slow
 def test_the_scalar_rule_has_its_closed_form_for_one_coin():
     y = np.repeat([[1], [0]], [3000, 7000], axis=0)
     model = model_of(y, dfd.DFD(dfd.Ising(), field=normal("field")))

@@ -17,6 +17,7 @@ def ising(y, **options):
     return lsl.Model([dfd.response(dfd.Ising(), y, **options)])
 
 
+@pytest.mark.slow
 def test_leave_one_out_without_a_prior_has_its_closed_form():
     y = COIN[::2]
     coin = dfd.response(dfd.Ising(), y, field=lsl.Var.new_param(np.zeros(1), name="field"))

@@ -64,6 +64,7 @@ def test_a_plain_log_q_is_exact_too(grid):
     ("place", "centre", "dispersion"),
     [("log_mean", 1.5, 0.03), ("log_mean", 1.0, 30.0), ("log_rate", 1.0, 0.9)],
 )
+@pytest.mark.slow
 def test_many_rows_have_the_value_and_slopes_of_their_parts(place, centre, dispersion):
     """Many rows are interpolated, unless the distribution is so tight that it has steps."""
     rng = np.random.default_rng(0)
@@ -115,6 +116,7 @@ def poisson_mixture(y, rates):
     ],
     ids=["power tail", "distant modes", "no zeros"],
 )
+@pytest.mark.slow
 def test_other_shapes(log_q, inputs, y, distribution):
     found = losses(np.array(y), log_q, space=dfd.Counts(), **inputs)
     np.testing.assert_allclose(found, -distribution(y), atol=3e-3)
@@ -129,6 +131,7 @@ def test_other_shapes(log_q, inputs, y, distribution):
     ],
     ids=["rising", "too long a tail", "heaped"],
 )
+@pytest.mark.slow
 def test_a_sum_that_would_be_wrong_is_refused(log_q, message):
     with pytest.raises(ValueError, match=message):
         losses(np.array([3, 500]), log_q, space=dfd.Counts(), per_row="a", a=np.full(2, 0.1))
@@ -145,6 +148,7 @@ def test_a_chain_that_meets_an_inexact_sum_reports_it():
     assert gs.Summary(results, which=["mean"]).error_df()["count"].sum() > 10
 
 
+@pytest.mark.slow
 def test_zero_inflation():
     y, extra = np.array([0, 0, 2, 7]), np.array([0.3, 0.0, 0.3, 0.9])
     counts, log_p, _ = cmp_with_mean(4.0, 0.5)

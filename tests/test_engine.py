@@ -65,6 +65,7 @@ def test_a_changed_constant_in_log_q_is_never_served_from_the_cache():
         assert log_prob(np.full(1, weight)) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_results_are_ordinary_and_reproducible(tmp_path):
     model = coin_model(temperature=0.1)
     dfd.attach_nuts(model)

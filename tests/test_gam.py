@@ -48,6 +48,7 @@ def test_its_own_kernels_sample_and_new_labels_predict(data):
 
 
 @pytest.mark.parametrize("centred", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_smooth_under_a_network_is_shrunk(data, centred):
     frame, _, eta = data
     y = np.random.default_rng(1).binomial(1, expit(eta)[:, None], (ROWS, 3))

@@ -53,6 +53,7 @@ def test_a_likelihood_with_small_groups_is_left_exact(rows):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_wrong_likelihood_with_larger_groups_is_widened():
     rng, group = np.random.default_rng(0), np.arange(800) % 40
     x = rng.normal(size=800)
@@ -107,6 +108,7 @@ def test_ten_rows_suffice_for_an_effect_at_each_site():
     assert np.isfinite(dfd.calibrate(model_of(y, node)).std_error["coupling"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_a_slope_at_its_bound_does_not_drag_the_others():
     """The other slope's posterior is that of the fit without the bounded one."""

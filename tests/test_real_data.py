@@ -171,6 +171,7 @@ def test_admissions_common_log_odds():
     assert ratio == pytest.approx(1, rel=0.15)
 
 
+@pytest.mark.slow
 def test_takeover_bids_regression():
     data = public_data.takeover_bids()
     draws = calibrated_fit(cmp_regression(*data))

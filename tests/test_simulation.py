@@ -82,6 +82,7 @@ def test_a_strongly_coupled_model(by_gibbs):
     assert_follows(y[0], case, inputs)
 
 
+@pytest.mark.slow
 def test_modes_that_chains_cannot_leave_are_refused(by_gibbs):
     model = model_at(CASES["ising"], {"field": -30.0, "coupling": 20.0})
     with pytest.raises(dfd.SimulationError, match="had not met"):
@@ -230,6 +231,7 @@ def test_new_covariates():
 
 
 @pytest.mark.parametrize("temperature", slow_except([None, 1.0], 1.0))
+@pytest.mark.slow
 def test_liesels_own_sampling(temperature):
     field = normal("field", 2, scale=1e3)
     node = dfd.DFD(dfd.Ising(), temperature=temperature, field=field, coupling=0.1)
