@@ -40,6 +40,10 @@ def rows_for_each(node: LossNode, cut: Cut) -> dict[str, float]:
     table = node.total(node.observations, node.input_values(), corrected=False).table
     rows, places = len(table.position), cut.position(np.arange(len(cut.start)))
     sizes = {k: v.size for k, v in places.items() if v.size * max(v.size, _SMALL_GROUP) > rows}
+    if (name := node.energy.coupling_name) in node.energy_inputs.keys() - table.layout.per_row:
+        # A coupling of rare events reaches few rows, but they are no group.
+        couplings = {key_of(above) for above in upstream([node.energy_inputs[name]])}
+        sizes = {k: size for k, size in sizes.items() if k not in couplings}
     if not table.layout.per_row or max(sizes.values(), default=0) < 2:
         return {}
     x, changed, found = cut.nudged(cut.start), _rows_changed(node, cut), {}

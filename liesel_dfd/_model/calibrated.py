@@ -12,6 +12,7 @@ from .._core.correction import Correction
 from .._core.energy import Inputs
 from .._jax.arrays import flatten, is_traced, unflatten
 from .graph import distribution_at, evaluate, fixed_sources, is_sampled, key_of, upstream
+from .spike import is_selected
 
 
 @jax.tree_util.register_static
@@ -120,7 +121,11 @@ def _above(nodes: Iterable[lsl.Node]) -> list[lsl.Node]:
 def _priors(nodes: list[lsl.Node]) -> dict[str, lsl.Dist]:
     """By variable. A transformed one keeps its name, so that a transform is no new prior."""
     variables = {node.var for node in nodes if node.var and not node.var.observed}
-    originals = {var.bijected_var: var for var in variables if var.has_bijected_var}
+    originals = {
+        var.bijected_var: var
+        for var in variables
+        if var.has_bijected_var and not is_selected(var.bijected_var)
+    }
     priors = {originals.get(var, var).name: var.dist_node for var in variables if var.dist_node}
     return dict(sorted(priors.items()))
 
