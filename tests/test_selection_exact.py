@@ -157,7 +157,7 @@ def test_a_repulsion_is_zero_or_positive():
     draws = fit(model, posterior=3000)["repulsion"]
     assert draws.min() == 0
 
-    edges, scale = np.linspace(0, 0.3, 151), 0.1 / y.mean()
+    edges, scale = np.linspace(0, 0.3, 151), model.vars["repulsion_scale"].value.item()
     grid = np.array([0, *(edges[1:] + edges[:-1]) / 2])
     plain = lsl.Model([dfd.response(dfd.CountMRF(), y, **fixed)])
     states = (plain.update_state({"repulsion": np.float32([r])}) for r in grid)
