@@ -100,7 +100,9 @@ def test_the_first_release_s_examples_run_unchanged(name, old_root, tmp_path, mo
     namespace = {"__name__": "__main__"}
     for number, piece in enumerate(code, 1):
         if name == "tutorials/05_counts.ipynb":
-            # It reads the log rate of a regression, so it takes the changelog's upgrade step.
+            # It reads the log rate of a regression, and labels the draws of another model, so it
+            # takes the changelog's two upgrade steps.
+            piece = piece.replace("(exact_model))", "(exact_model).get_posterior_samples())")
             piece = piece.replace("dfd.CMP()", 'dfd.CMP(link="rate")')
         exec(compile(piece, f"{name}, part {number}", "exec"), namespace)
         plt.close("all")

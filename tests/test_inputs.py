@@ -198,7 +198,11 @@ def test_unscaled_covariates_give_the_same_rates(spread):
     for covariates in (x, x * [spread, 0.1] + [1e6, 1]):
         model = cmp_regression(y, covariates)
         found = dfd.calibrate(model).estimate
-        rates.append(found["intercept"] + covariates @ found["slopes"])
+        if "intercept_at_means" in found:
+            intercept = found["intercept_at_means"] - covariates.mean(0) @ found["slopes"]
+        else:
+            intercept = found["intercept"]
+        rates.append(intercept + covariates @ found["slopes"])
     assert np.corrcoef(rates[0], x @ [0.4, -0.3])[0, 1] > 0.95
     np.testing.assert_allclose(*rates, atol=0.01)
 
