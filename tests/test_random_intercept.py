@@ -38,7 +38,7 @@ def test_each_row_gets_the_effect_of_its_group(labels, names):
         (dfd.Ising(), ["a", None, "b", "b", "a", "a"], "no label in 1 of 6 rows, first in row 1"),
         (dfd.Ising(), ["a"] * 6, "two groups or more"),
         (dfd.Ising(), ["a", "b"], "2 rows"),
-        (dfd.Ising(), "subject", "one group label for each row"),
+        (dfd.Ising(), "subject", "one value for each row"),
         (dfd.Potts(2), list("aaabbb"), "does not suit"),
     ],
 )

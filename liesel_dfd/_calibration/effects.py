@@ -37,7 +37,7 @@ class Effect(NamedTuple):
 
 def rows_for_each(node: LossNode, cut: Cut) -> dict[str, float]:
     """For the variables that divide the rows into small groups, the rows that an entry reaches."""
-    table = node.total(node.observations, node.input_values(), corrected=False).table
+    table = node.table()
     rows, places = len(table.position), cut.position(np.arange(len(cut.start)))
     sizes = {k: v.size for k, v in places.items() if v.size * max(v.size, _SMALL_GROUP) > rows}
     if (name := node.energy.coupling_name) in node.energy_inputs.keys() - table.layout.per_row:
@@ -62,7 +62,7 @@ def rows_for_each(node: LossNode, cut: Cut) -> dict[str, float]:
 
 def _rows_changed(node: LossNode, cut: Cut) -> Callable[[np.ndarray, Any], int]:
     """A count of the rows whose log-ratios change when some entries of a position do."""
-    table = node.total(node.observations, node.input_values(), corrected=False).table
+    table = node.table()
 
     def ratios(x: jax.Array) -> jax.Array:
         return table.ratios(node.input_values({**cut.held, **cut.position(x)}))[0]

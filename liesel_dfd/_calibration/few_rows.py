@@ -12,7 +12,7 @@ _FEWEST_IN_NETWORKS = 4
 
 def needs_no_correction(node: LossNode, cut: Cut, rows_for_each: dict[str, float]) -> bool:
     """Whether the model is of that kind. Only a likelihood can be; other losses are refused."""
-    table = node.total(node.observations, node.input_values(), corrected=False).table
+    table = node.table()
     name, rows = min(rows_for_each.items(), key=lambda item: item[1], default=("", _FEW_ROWS))
     if table.is_likelihood(node.energy_inputs):
         return bool(cut.held) or rows < _FEW_ROWS

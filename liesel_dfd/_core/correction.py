@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from .._jax.arrays import float_type, times
+from .completions import Completions
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,8 @@ class Correction:
     rows: np.ndarray | None = None
     """The distinct rows whose log-ratios are stretched."""
     counts: np.ndarray | None = None
+    completions: Completions | None = None
+    """What takes the place of the rows, if cells are missing."""
 
     def __deepcopy__(self, memo: dict) -> "Correction":
         return self

@@ -13,8 +13,10 @@ from scipy import sparse
 from .._jax.arrays import AnyArray, distinct, float_type, padded
 from .._jax.memory import require_memory
 from .._jax.program import compiled
+from .completions import Completions
 from .energy import ALL, Energy, Inputs, Layout
 from .losses import Loss
+from .rows import Rows
 from .spaces import Moves
 
 # What a sum over counts weighs in memory, in moves.
@@ -43,7 +45,9 @@ class LossTable:
     y: AnyArray
     """The distinct rows, padded, of shape (sites, rows)."""
     position: np.ndarray
-    """For each observation, which row it is."""
+    """For each observation, or each of its completions, which row it is."""
+    observed: Rows
+    completions: Completions | None = None
     terms: Terms | None = None
 
     @property
@@ -51,9 +55,22 @@ class LossTable:
         return self.y.shape[1]
 
     @cached_property
+    def members(self) -> sparse.csr_array:
+        """The share that each row has in each observation, shape (observations, rows)."""
+        count, filled = self.observed.count, self.completions
+        source, share = (filled.source, filled.share) if filled else (np.arange(count), 1.0)
+        entries = np.broadcast_to(share, source.shape), (source, self.position)
+        return sparse.csr_array(entries, shape=(count, self.rows))
+
+    @cached_property
     def counts(self) -> np.ndarray:
-        """How often each row was observed."""
-        return np.bincount(self.position, minlength=self.rows)
+        """How much of the data each row stands for. Plain rows count 1 each."""
+        return self.observed.mass() @ self.members
+
+    def own_inputs(self, inputs: Inputs) -> Inputs:
+        """The inputs, with those that run over observations repeated for their completions."""
+        filled = self.completions
+        return self.layout.row_inputs(inputs, filled.source) if filled else inputs
 
     @cached_property
     def incidence(self) -> sparse.csr_array:
@@ -88,6 +105,7 @@ class LossTable:
 
     def ratios(self, inputs: Inputs) -> tuple[jax.Array, Moves]:
         """The log-ratios of all units, and the moves that they belong to."""
+        inputs = self.own_inputs(inputs)
         if self.terms is not None:
             moves = self.terms.moves
             ratios = self.terms.ratios(self.terms.keys, inputs)[:, None]
@@ -101,7 +119,7 @@ class LossTable:
         """The loss of each block and unit, where it is no function of the log-ratios."""
         if not self.loss.sums_counts:
             return None
-        return self.energy.count_terms(jnp.asarray(self.y), inputs, self.layout)
+        return self.energy.count_terms(jnp.asarray(self.y), self.own_inputs(inputs), self.layout)
 
     def is_likelihood(self, inputs: Collection[str]) -> bool:
         """Whether each row's loss is minus its log-likelihood, with inputs of these names."""
@@ -118,11 +136,11 @@ class LossTable:
 
     def by_observation(self, units: np.ndarray) -> np.ndarray:
         """Sum values along a first axis of units into one along the observations."""
-        return (self.incidence @ units)[self.position]
+        return self.members @ (self.incidence @ units)
 
     def by_block(self, terms: np.ndarray) -> np.ndarray:
         """Spread values of shape (blocks, units) out to (observations, blocks)."""
-        return (terms.T if self.terms is None else terms[0, self.terms.position])[self.position]
+        return self.members @ (terms.T if self.terms is None else terms[0, self.terms.position])
 
 
 def dense_table(energy: Energy, loss: Loss, layout: Layout, y: AnyArray, width: int) -> LossTable:
@@ -135,20 +153,28 @@ def dense_table(energy: Energy, loss: Loss, layout: Layout, y: AnyArray, width: 
     )
     loss = loss.on(energy.space)
     layout = layout._replace(unit_steps=loss.sums_counts or not loss.conditional)
-    return LossTable(energy, loss, layout, width, flat, np.arange(len(y)))
+    return LossTable(energy, loss, layout, width, flat, np.arange(len(y)), Rows(len(y)))
 
 
 def build_table(
-    energy: Energy, loss: Loss, layout: Layout, y: np.ndarray, inputs: Inputs
+    energy: Energy,
+    loss: Loss,
+    layout: Layout,
+    y: np.ndarray,
+    inputs: Inputs,
+    observed: Rows,
+    completions: Completions | None,
 ) -> LossTable:
     """A table of checked data (rows, sites). Only the shapes and types of `inputs` are read."""
+    y = completions.y if completions else y
     width = (energy.space.width(y) or 0) if loss.conditional else 0
     if layout.per_row:
         rows, position = y, np.arange(len(y))
     else:
         rows, position = distinct(y)
         rows = padded(rows, len(y))
-    table = replace(dense_table(energy, loss, layout, rows, width), position=position)
+    table = dense_table(energy, loss, layout, rows, width)
+    table = replace(table, position=position, observed=observed, completions=completions)
     moves, blocks, _ = table.shape
     require_memory(
         32.0 * (_COUNT_NODES if table.loss.sums_counts else moves) * len(rows) * blocks,

@@ -74,6 +74,8 @@ class Simulator:
     """Run Gibbs chains for this long from the template, in place of the checked default."""
     list_counts: bool = False
     """Whether to list a single count up to a cut-off, which may turn out too short."""
+    free: np.ndarray | None = None
+    """The cells to draw, given that the template's others stay. By default, all."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layout", self.layout._replace(unit_steps=False))
@@ -82,7 +84,9 @@ class Simulator:
     def draw(self, key: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         """One data set of shape (rows, sites), and its `Status`."""
         usable = self._normalisable(inputs)
-        if (y := self.energy.draw(key, inputs, self.layout, len(self.template))) is not None:
+        if self.free is not None:
+            y, status = self._draw_by_gibbs(key, inputs, usable)
+        elif (y := self.energy.draw(key, inputs, self.layout, len(self.template))) is not None:
             status = jnp.asarray(Status.OK)
         elif self._listed_states():
             y, status = self._draw_listed(key, inputs)
@@ -135,7 +139,8 @@ class Simulator:
         """
         key, rows = as_key(seed), len(self.template)
         own = jax.eval_shape(lambda: self.energy.draw(key, inputs, self.layout, rows)) is not None
-        if own or self._listed_states() or replace(self, list_counts=True)._listed_values():
+        exact = own or self._listed_states() or replace(self, list_counts=True)._listed_values()
+        if exact and self.free is None:
             return self
         pilot = compiled(lambda k: self._meeting_time(k, inputs, self._normalisable(inputs)), key)
         return replace(self, sweeps=min(3 * int(pilot(key)[0]) + _MIN_SWEEPS, _MOST_SETTLED_SWEEPS))
@@ -158,7 +163,7 @@ class Simulator:
 
     def _distributions(self) -> int:
         """How many different distributions the rows have."""
-        own = self.layout.per_row or self.energy.space.keeps_total
+        own = self.layout.per_row or self.energy.space.keeps_total or self.free is not None
         return len(self.template) if own else 1
 
     def _listed_states(self) -> bool:
@@ -250,11 +255,15 @@ class Simulator:
         noise = sampler(noise_key, (*colours.shape, y.shape[1]))
 
         def update(c: Any, y: jax.Array) -> jax.Array:
-            return self._resample(jax.random.fold_in(key, c), noise[c], y, colours[c], inputs)
+            new = self._resample(jax.random.fold_in(key, c), noise[c], y, colours[c], inputs)
+            return self._where_free(new, y)
 
         # A CPU multiplies in full precision anyway, but asked to, takes a far slower loop.
         with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
             return jax.lax.fori_loop(0, len(colours), update, y)
+
+    def _where_free(self, new: jax.Array, old: jax.Array) -> jax.Array:
+        return new if self.free is None else jnp.where(self.free.T, new, old)
 
     @property
     def _flips(self) -> bool:
@@ -294,8 +303,10 @@ class Simulator:
         count = max(count, min(_PILOT_ROWS, max(1, 2**16 // sites)))
         rows = np.tile(np.arange(count) % total, 2)
         inputs = self.layout.row_inputs(inputs, rows)
-        low, high = self._opposite_starts(jnp.asarray(self.template[rows].T), inputs)
-        low, high = low[:, :count], high[:, :count]
+        pilot = self if self.free is None else replace(self, free=self.free[rows])
+        given = jnp.asarray(self.template[rows].T)
+        starts = self._opposite_starts(given, inputs)
+        low, high = (pilot._where_free(start, given)[:, :count] for start in starts)
         active = self.energy.active(self.layout)
 
         def distance(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -304,7 +315,7 @@ class Simulator:
 
         def step(state: Any) -> Any:
             sweep, y, met = state
-            y = self._sweep(jax.random.fold_in(key, sweep), y, inputs)
+            y = pilot._sweep(jax.random.fold_in(key, sweep), y, inputs)
             a, b = y[:, :count], y[:, count:]
             own = distance(a, low) + distance(b, high)
             return sweep + 1, y, met | (own >= distance(a, high) + distance(b, low))

@@ -18,6 +18,7 @@ from .correction import Correction, Stretch
 from .energy import Energy, Inputs, Layout
 from .loss_table import LossTable, build_table, dense_table
 from .losses import Loss
+from .rows import Rows
 from .spaces import MAX_COUNT
 
 # Below this many log-ratios, compiling well costs more than it saves on a single evaluation.
@@ -52,14 +53,17 @@ class SummedLoss:
         layout: Layout,
         y: np.ndarray,
         inputs: Inputs,
+        observed: Rows,
         correction: Correction | None,
     ) -> "SummedLoss":
         shapes = {k: jax.ShapeDtypeStruct(v.shape, v.dtype) for k, v in inputs.items()}
-        if correction is None:
-            table = build_table(energy, loss, layout, y, shapes)
+        filled = correction.completions if correction else None
+        if correction is None or correction.rows is None:
+            table = build_table(energy, loss, layout, y, shapes, observed, filled)
             return cls(table, table.weight, shapes)
-        assert correction.rows is not None and correction.counts is not None
+        assert correction.counts is not None
         table = dense_table(energy, loss, layout, correction.rows, energy.space.width(y) or 0)
+        table = replace(table, completions=filled)
         return cls(table, correction.counts.astype(float_type()), shapes, correction.stretch)
 
     @classmethod
@@ -86,7 +90,8 @@ class SummedLoss:
         return self.table.loss.terms(ratios, moves).sum(0), finite
 
     def _on_rows(self, weight: jax.Array, y: jax.Array, offset: AnyArray) -> "SummedLoss":
-        return replace(self, table=replace(self.table, y=y), weight=weight, offset=offset)
+        table = replace(self.table, y=y, completions=None)
+        return replace(self, table=table, weight=weight, offset=offset)
 
     def _sum(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         table = self.table
@@ -118,12 +123,14 @@ class SummedLoss:
             lambda array: put(array[..., rows], mesh, array.ndim - 1), (self.table.y, self.offset)
         )
         weight = put(np.pad(self.weight, (0, extra)), mesh, 0)
-        return replace(self._on_rows(weight, y, offset), mesh=mesh)
+        return replace(
+            self, table=replace(self.table, y=y), weight=weight, offset=offset, mesh=mesh
+        )
 
     def _sum_over_devices(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         assert self.mesh is not None
         (axis,), layout, rows = self.mesh.axis_names, self.table.layout, len(self.table.position)
-        per_row = {name: inputs[name] for name in layout.per_row}
+        per_row = self.table.own_inputs({name: inputs[name] for name in layout.per_row})
         if rows < len(self.weight):
             lengthened = np.pad(np.arange(rows), (0, len(self.weight) - rows))
             per_row = layout.row_inputs(per_row, lengthened)

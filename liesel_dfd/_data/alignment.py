@@ -25,13 +25,31 @@ class Alignment:
         self.labels = data.index if encoded else row_labels(data)
         self.source = "data"
         self.responses = responses
+        self.used: np.ndarray | None = None
+        """The positions, among the kept rows, of those that stay in the model."""
+
+    @property
+    def own_labels(self) -> pd.Index:
+        """The labels of the rows that stay, or else their positions in the user's table."""
+        whole = self.labels is None or len(self.labels) == self.total
+        labels = pd.RangeIndex(self.total) if self.labels is None else self.labels
+        labels = labels[self.kept] if whole and len(self.kept) < self.total else labels
+        return labels if self.used is None else labels[self.used]
 
     def check_not_circular(self, x: np.ndarray, names: Sequence[str]) -> None:
         """Refuse aligned columns that were calculated from the responses, if those are known."""
         if self.responses is not None:
-            check_not_circular(x, names, self.responses)
+            y = self.responses if self.used is None else self.responses[self.used]
+            if (complete := ~np.isnan(y).any(1)).any():
+                check_not_circular(x[complete], names, y[complete])
 
     def __call__(self, table: Any, what: str) -> Any:
+        table = self._matched(table, what)
+        if self.used is None:
+            return table
+        return table.iloc[self.used] if hasattr(table, "iloc") else np.asarray(table)[self.used]
+
+    def _matched(self, table: Any, what: str) -> Any:
         own, table = row_labels(table), as_pandas(table)
         table = pd.DataFrame(table) if isinstance(table, Mapping) else table
         if not hasattr(table, "__len__") or getattr(table, "ndim", 1) == 0:

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from .._core.spaces import Binary, Categorical, Counts, Labels, Ordinal, Space
 from .._jax.progress import progress
 from .columns import Column, as_frame, preview, read_column, row_labels
 from .levels import Kind, Levels, check_counts, find_levels, infer_kind
+from .observations import BOTH_CHOICES, Missing, checked_missing
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Encoded:
     Attributes
     ----------
     values
-        The codes, as int32 of shape (rows, columns).
+        The codes, of shape (rows, columns): int32, or floats with NaN where cells are missing.
     space
         The space of one row, labelled with the names and levels.
     names
@@ -89,7 +90,7 @@ def encode(
     *,
     kind: Kind | Mapping[Any, Kind] | None = None,
     levels: Sequence[Any] | Mapping[Any, Sequence[Any]] | None = None,
-    missing: Literal["raise", "drop"] = "raise",
+    missing: Missing = "raise",
 ) -> Encoded:
     """Turn a table of responses into codes from 0, and find their space.
 
@@ -112,7 +113,8 @@ def encode(
         column names to sequences. By default a scale runs from the table's common start to each
         column's highest value, and keeps the levels between that nobody chose.
     missing
-        "raise" refuses missing cells. "drop" leaves out their rows and logs how many.
+        "raise" refuses missing cells. "drop" leaves out their rows and logs how many. "impute"
+        keeps them as NaN, for a model to fill in.
 
     Examples
     --------
@@ -125,8 +127,12 @@ def encode(
     >>> encoded.values.tolist()
     [[1, 0], [0, 1], [1, 1]]
     """
-    if missing not in ("raise", "drop"):
-        raise ValueError(f"missing must be 'raise' or 'drop', got {missing!r}.")
+    return encode_table(frame, kind, levels, missing, tallied=False)
+
+
+def encode_table(frame: Any, kind: Any, levels: Any, missing: Missing, tallied: bool) -> Encoded:
+    """`encode`. The rows of a `tallied` table have frequencies, so each may well be unique."""
+    checked_missing(missing)
     if kind == "counts" and levels is not None:
         raise ValueError("Counts have no levels. Leave out levels=, or pass kind='ordinal'.")
 
@@ -134,8 +140,8 @@ def encode(
     names = tuple(table.columns)
     given, own = _levels_by_name(levels, names), _kinds_by_name(kind, names)
     columns = [read_column(name, series, given.get(name)) for name, series in table.items()]
-    _check_all_data(columns, kind is None)
-    rows = _complete_rows(columns, missing)
+    _check_all_data(columns, kind is None, tallied)
+    rows = np.arange(len(table)) if missing == "impute" else _complete_rows(columns, missing)
 
     # Dropped rows still count as evidence of the coding.
     kinds, found = _code(columns, own, together=not isinstance(kind, Mapping))
@@ -145,6 +151,8 @@ def encode(
     values = np.empty((len(rows), len(columns)), np.int32)
     for index, column in enumerate(columns):
         values[:, index] = column.spread(np.array(codes[index], np.int32))[rows]
+    if (gaps := np.column_stack([column.cells[rows] < 0 for column in columns])).any():
+        values = np.where(gaps, np.nan, values)
     if len(rows) < len(table):
         logger.warning(
             "Dropped %d of %d rows with missing cells.", len(table) - len(rows), len(table)
@@ -209,7 +217,7 @@ def _levels_by_name(levels: Any, names: tuple[str, ...]) -> dict[str, list[Any]]
     return given
 
 
-def _check_all_data(columns: list[Column], guessing: bool) -> None:
+def _check_all_data(columns: list[Column], guessing: bool, tallied: bool) -> None:
     """Refuse columns and rows that are not responses."""
     _check_no_header_row(columns)
     for column in columns:
@@ -218,11 +226,14 @@ def _check_all_data(columns: list[Column], guessing: bool) -> None:
                 f"Column {column.name!r} is empty: all {len(column.cells)} cells are missing. Drop "
                 "it or, if the file's lines end in a separator, read it with index_col=False."
             )
-        if not column.ordered and _is_id(column, sorted_is_id=guessing and len(columns) > 1):
+        if column.ordered or (tallied and not _ID_NAME.fullmatch(column.name)):
+            continue
+        if _is_id(column, sorted_is_id=guessing and len(columns) > 1):
             raise ValueError(
                 f"Column {column.name!r} looks like an id, not a response: it holds "
                 f"{preview(column.seen.values(), 3)}. Drop it, or make it the index with "
-                f"set_index({column.name!r}). Expand a frequency table with numpy.repeat first."
+                f"set_index({column.name!r}). For a frequency table, give dfd.response "
+                "`frequencies=`."
             )
     if len(columns[0].cells) >= _ROWS_FOR_A_PATTERN and _ends_in_totals(columns):
         raise ValueError(
@@ -282,9 +293,9 @@ def _complete_rows(columns: list[Column], missing: str) -> np.ndarray:
         worst = sorted(counts, key=counts.__getitem__, reverse=True)
         by_column = ", ".join(f"{counts[name]} in {name!r}" for name in worst[:6])
         remedy = (
-            "No row is complete: fill them in, or drop the emptiest columns."
+            "No row is complete: pass missing='impute', or drop the emptiest columns."
             if incomplete.all()
-            else "Fill them in, or pass missing='drop' to leave those rows out."
+            else BOTH_CHOICES
         )
         raise ValueError(
             f"Cells are missing in {incomplete.sum()} of {len(incomplete)} rows, first in row "

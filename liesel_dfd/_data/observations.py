@@ -2,18 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
 import pandas as pd
 
 from .._core.energy import Energy, Layout
-from .._core.spaces import Labels
+from .._core.rows import Rows
+from .._core.spaces import Labels, Space
 from .._jax.fingerprint import digest
 from .columns import as_pandas, preview
+from .rows import require_enough
 
-_RECODE = "For other codings, or to drop incomplete rows, use dfd.encode."
+type Missing = Literal["raise", "drop", "impute"]
+
+_RECODE = "For other codings, use dfd.encode."
+BOTH_CHOICES = (
+    "Pass missing='impute' to use every cell that is seen, or missing='drop' to leave those "
+    "rows out."
+)
 
 
 @jax.tree_util.register_static
@@ -27,10 +35,23 @@ class Observations:
 
     fingerprint: bytes
     codes: np.ndarray = field(compare=False, repr=False)
-    """Shape (rows, sites), in the smallest unsigned type."""
+    """Shape (rows, sites), in the smallest unsigned type. Missing cells hold a placeholder."""
     site_shape: tuple[int, ...]
     integer: bool
     derived: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    given_rows: Rows | None = field(default=None, compare=False, repr=False)
+    gaps: np.ndarray | None = field(default=None, compare=False, repr=False)
+    """Which cells are missing, if any are."""
+
+    @property
+    def rows(self) -> Rows:
+        return self.given_rows or Rows(len(self.codes))
+
+    @property
+    def incomplete(self) -> np.ndarray:
+        """The numbers of the rows that have a weight and cells to be imputed."""
+        lacking = False if self.gaps is None else self.gaps.any(1)
+        return np.flatnonzero(lacking & (self.rows.mass() > 0))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -108,7 +129,37 @@ def _first(cells: np.ndarray) -> tuple[int, int]:
     return divmod(int(cells.argmax()), cells.shape[1])
 
 
-def observe(data: Any, energy: Energy, labels: Labels | None) -> Observations:
+def checked_missing(missing: Any) -> Missing:
+    if not isinstance(missing, str) or missing not in get_args(Missing.__value__):
+        raise ValueError(f"missing must be 'raise', 'drop' or 'impute', got {missing!r}.")
+    return missing  # type: ignore[return-value]
+
+
+def _with_placeholders(flat: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """Each missing cell gets one of its column's values, as a start for imputation."""
+    filled, rng = np.where(gaps, 0, flat), np.random.default_rng(0)
+    for site in np.flatnonzero(gaps.any(0) & ~gaps.all(0)):
+        lacking = gaps[:, site]
+        filled[lacking, site] = rng.choice(flat[~lacking, site], lacking.sum())
+    return filled
+
+
+def _rows_of(rows: Rows | None, count: int) -> Rows:
+    if rows is not None and rows.count != count and rows.described:
+        raise ValueError(
+            f"The data have {count} rows, but `{next(iter(rows.described))}` has {rows.count}. "
+            "Give one value for each row, to a new node if the data are new."
+        )
+    return rows if rows is not None and rows.count == count else Rows(count)
+
+
+def observe(
+    data: Any,
+    energy: Energy,
+    labels: Labels | None,
+    rows: Rows | None = None,
+    missing: Missing = "raise",
+) -> Observations:
     """Check that the data are whole numbers in the energy's space."""
     values = as_numbers(data)
     if values.ndim == 0 or values.size == 0:
@@ -133,14 +184,36 @@ def observe(data: Any, energy: Energy, labels: Labels | None) -> Observations:
         place = f"row {row}, {site_name(site, site_shape, labels)}"
         return ValueError(f"The data hold {flat[row, site]} at {place}, but {why}. {_RECODE}")
 
-    if flat.dtype.kind == "f":
-        missing = np.isnan(flat)
-        if missing.any():
-            counts = f"{missing.sum()} cells in {missing.any(axis=1).sum()} rows"
-            raise refuse(*_first(missing), f"missing values ({counts}) cannot be used")
-        if (fractional := flat != np.round(flat)).any():
-            raise refuse(*_first(fractional), "every value must be a whole number")
-    if problem := space.problem(flat):
+    rows, gaps, shown = _rows_of(rows, len(flat)), None, flat
+    if flat.dtype.kind == "f" and np.isnan(flat).any():
+        gaps = np.isnan(flat)
+        _check_gaps(gaps, missing, space, site_name(_first(gaps)[1], site_shape, labels))
+        rows = rows.without(gaps.any(1) if missing == "drop" else gaps.all(1))
+        require_enough(rows)
+        flat = _with_placeholders(flat, gaps)
+        # A placeholder may copy a faulty cell, which is to be named where it stands.
+        shown = np.where(gaps, 0, flat)
+    if flat.dtype.kind == "f" and (fractional := shown != np.round(shown)).any():
+        raise refuse(*_first(fractional), "every value must be a whole number")
+    if problem := space.problem(shown):
         raise refuse(*problem)
     codes = flat.astype(np.min_scalar_type(int(flat.max())))
-    return Observations(digest(codes), codes, site_shape, values.dtype.kind != "f")
+    marks = [part for pair in rows.described.items() for part in pair]
+    fingerprint = digest(codes, *marks, *([] if gaps is None else [gaps]))
+    # NaN forces floats on data that a log q may need as integers.
+    integer = values.dtype.kind != "f" or gaps is not None
+    return Observations(fingerprint, codes, site_shape, integer, given_rows=rows, gaps=gaps)
+
+
+def _check_gaps(gaps: np.ndarray, missing: Missing, space: Space, column: str) -> None:
+    found = (
+        f"The data lack a value at row {_first(gaps)[0]}, {column}; {gaps.sum()} cells in "
+        f"{gaps.any(axis=1).sum()} rows are missing."
+    )
+    if space.keeps_total:
+        raise ValueError(
+            f"{found} On {space!r} each row is taken given its total, which is then unknown. "
+            "Leave those rows out."
+        )
+    if missing == "raise":
+        raise ValueError(f"{found} {BOTH_CHOICES}")

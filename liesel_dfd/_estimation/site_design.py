@@ -78,7 +78,7 @@ class SiteDesign:
         for columns, matrix, slope in zip(self.columns, self.matrices, pull, strict=True):
             own = np.einsum("kmu,mu->ku", matrix, slope)
             scores[columns] += own
-            grams.append((own / np.maximum(weight, 1)) @ own.T)
+            grams.append((own / np.where(weight > 0, weight, 1)) @ own.T)
         return scores, grams
 
 
@@ -99,7 +99,8 @@ def site_design(
         ratios, kinds = table.ratios(values)
         if not counts:
             return ratios, kinds
-        natural = table.energy.natural_parameters(jnp.asarray(table.y), values, table.layout)
+        own = table.own_inputs(values)
+        natural = table.energy.natural_parameters(jnp.asarray(table.y), own, table.layout)
         return (None if natural is None else jnp.concatenate([ratios, natural])), kinds
 
     program = stage(predictors, start)

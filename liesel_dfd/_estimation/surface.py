@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.completions import Completions
 from .._core.loss_table import LossTable
 from .._core.losses import LogisticLoss, Loss
 from .._core.spaces import Moves
@@ -87,7 +88,7 @@ def _readings(
         return (back((pull, on_sum))[0], terms, ratios), (value, moves)
 
     (gradient, terms, ratios), along, (value, moves) = jax.linearize(slope, x, has_aux=True)
-    seen = 1 if weights.own is None else jnp.maximum(weights.own, 1)
+    seen = 1 if weights.own is None else jnp.where(weights.own > 0, weights.own, 1)
 
     def one_direction(i: jax.Array, so_far: Any) -> Any:
         curvature, scores, change = along(directions[i])
@@ -114,11 +115,11 @@ class Surface:
     differentiation along one direction at a time. For a small table, one program gives it all.
     """
 
-    def __init__(self, node: LossNode, cut: Cut) -> None:
+    def __init__(self, node: LossNode, cut: Cut, filled: Completions | None = None) -> None:
         self.node, self.cut, self.size = node, cut, len(cut.start)
         with jax.enable_x64():
             inputs = jax.eval_shape(lambda x: self.inputs(x), cut.start)
-            self.table: LossTable = node.total(node.observations, inputs, corrected=False).table
+            self.table: LossTable = node.table(inputs, filled)
             self.shape = self.table.shape
             self.work = float(np.prod(self.shape)) * self.size
             self._program = jax.device_put(stage(self._parts, cut.start))
@@ -248,7 +249,7 @@ class Surface:
         return sum((part for (part,) in parts), np.zeros(self.shape))
 
     def scores(self, x: np.ndarray, basis: np.ndarray) -> Scores:
-        table, per_unit = self.table, 1 / np.maximum(self.weight, 1)
+        table, per_unit = self.table, 1 / np.where(self.weight > 0, self.weight, 1)
         if self.design:
             by_unit, grams = self.design.scores(self._by_site(x, self.own)[0], self.weight)
             squares = np.einsum("ij,ij->j", self.design.products(grams, basis), basis)

@@ -101,7 +101,7 @@ def _in_a_model(target: lsl.Model | lsl.Var | Fit) -> lsl.Model | lsl.Var:
 
 def _held_out(name: str, node: LossNode, fold: np.ndarray, seed: int) -> np.ndarray:
     """The loss of each row, under the posterior of the folds that it is not in."""
-    table = node.total(node.observations, node.input_values(), corrected=False).table
+    table = node.table()
     training, losses, doubts = _Training(node), np.zeros(len(fold)), []
     with progress(f"Cross-validating {name!r}", fold.max() + 1, "folds") as step:
         # Folds of one size, and so of one compiled program, follow each other.

@@ -4,7 +4,6 @@ from typing import Any
 
 import liesel.model as lsl
 
-from .._data.observations import observe
 from .._jax.arrays import is_traced
 
 
@@ -22,7 +21,7 @@ class DataNode(lsl.Node):
 
     def update(self) -> "DataNode":
         data = self.all_input_nodes()[0].value
-        seen = None if is_traced(data) else observe(data, self.owner.energy, self.owner.labels)
+        seen = None if is_traced(data) else self.owner.observe(data)
         # Equal data keep their tables.
         self.state = lsl.NodeState(self.value if seen == self.value else seen, False)
         return self

@@ -21,7 +21,7 @@ def check_neighbours(total: SummedLoss, inputs: Inputs, labels: Labels | None) -
         if table.loss.sums_counts:
             raise _no_sum(table, inputs, labels)
         ratios = compiled(lambda values: table.ratios(values)[0], inputs, quick=True)(inputs)
-        wrong = table.by_block(~np.isfinite(ratios).all(0))
+        wrong = table.by_block(~np.isfinite(ratios).all(0)) > 0
         row, block = np.argwhere(wrong)[0]
         site = table.energy.space.block_sites(table.layout.sites)[block, 0]
         raise ValueError(

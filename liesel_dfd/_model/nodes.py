@@ -1,5 +1,6 @@
 """The loss nodes. Saved models name these classes and their attributes."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar
@@ -9,13 +10,25 @@ import jax.numpy as jnp
 import liesel.model as lsl
 import numpy as np
 
+from .._core.completions import Completions
 from .._core.correction import Correction
 from .._core.energy import Energy, Inputs, Layout
 from .._core.log_q import energy_of
+from .._core.loss_table import LossTable, build_table
 from .._core.losses import Loss
+from .._core.rows import Rows
 from .._core.spaces import Labels, Space
 from .._core.summed_loss import SummedLoss
-from .._data.observations import Observations, as_numbers, check_same_coding, labels_of, observe
+from .._data.observations import (
+    Missing,
+    Observations,
+    as_numbers,
+    check_same_coding,
+    checked_missing,
+    labels_of,
+    observe,
+)
+from .._data.rows import rows_by_position
 from .._jax.arrays import float_type, is_traced, unwrapped
 from .calibrated import WatchNode, stretched_position
 from .data_node import DataNode
@@ -38,6 +51,18 @@ def _checked_temperature(value: Any) -> Any:
     return value
 
 
+_ROW_OPTIONS = "missing", "weights", "frequencies", "cluster"
+
+
+def _is_option(name: str, inputs: Inputs, energy: Energy) -> bool:
+    if name not in inputs:
+        return False
+    arguments = inspect.signature(getattr(energy, "function", energy.log_q)).parameters
+    any_name = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    is_variable = isinstance(inputs[name], lsl.Var | lsl.Node)
+    return not (name in arguments or (any_name and is_variable))
+
+
 class LossNode(lsl.Dist):
     """A distribution node whose log-probability is -temperature x a summed loss.
 
@@ -53,11 +78,16 @@ class LossNode(lsl.Dist):
     per_row
         The inputs of a `log_q` whose first axis runs over observations. A family tells them
         from their shapes.
+    missing, weights, frequencies, cluster
+        As in `response`, with NaN for missing cells and rows matched by position. A `log_q`
+        that has an argument of one of these names gets it as an input.
     **inputs
         The parameters of `log_q`: numbers, arrays or Liesel variables.
     """
 
     loss: ClassVar[Loss]
+    rows: Rows | None = None
+    missing: Missing = "raise"
 
     def __init__(
         self,
@@ -72,6 +102,9 @@ class LossNode(lsl.Dist):
         self.energy = energy_of(log_q, space)
         self.labels: Labels | None = None if space is None else space.labels
         self.per_row = frozenset([per_row] if isinstance(per_row, str) else per_row)
+        options = {k: inputs.pop(k) for k in _ROW_OPTIONS if _is_option(k, inputs, self.energy)}
+        self.missing = checked_missing(options.pop("missing", "raise"))
+        self.rows = rows_by_position(**options)
         self.correction: Correction | None = None
         self._data: DataNode | None = None
         self._watch: WatchNode | None = None
@@ -110,7 +143,7 @@ class LossNode(lsl.Dist):
         self.labels = self.labels or labels_of(given) or getattr(var, "info", {}).get("site_labels")
         # Inside a model, an error here would leave the old node half removed. The update raises.
         if var.model is None and given is not None and not is_traced(given):
-            observe(given, self.energy, self.labels)
+            self.observe(given)
         if var.strong:
             alone = partial(self._checked_data, with_inputs=False)
             guard_assignments(var, self._checked_data, alone=alone)
@@ -120,6 +153,10 @@ class LossNode(lsl.Dist):
             if var.name and not temperature.name:
                 temperature.name = f"{var.name}_temperature"
 
+    def observe(self, data: Any) -> Observations:
+        """Check data, and describe their rows as this node does."""
+        return observe(data, self.energy, self.labels, self.rows, self.missing)
+
     def _checked_data(self, data: Any, with_inputs: bool = True) -> Any:
         """Refuse bad data before they replace the old."""
         if is_traced(data):
@@ -127,7 +164,7 @@ class LossNode(lsl.Dist):
         if self.at is not None and data is self.at.value:
             return data
         check_same_coding(labels_of(data), self.labels)
-        seen = observe(data, self.energy, self.labels)
+        seen = self.observe(data)
         if with_inputs and self.model is not None and self.model.auto_update:
             inputs = self.input_values()
             if not is_traced(inputs):
@@ -187,14 +224,24 @@ class LossNode(lsl.Dist):
         """The summed loss on these data, for inputs of these shapes."""
         inputs = dict(inputs)
         shapes = tuple((name, v.shape, v.dtype) for name, v in inputs.items())
-        stretched = corrected and self.correction is not None and self.correction.rows is not None
-        correction = self.correction if stretched and self._calibrated_on(seen) else None
+        correction = self.correction if corrected and self._calibrated_on(seen) else None
+        if correction and correction.rows is None and correction.completions is None:
+            correction = None
 
         def make() -> SummedLoss:
             layout = self.layout(seen.shape, seen.integer, inputs)
-            return SummedLoss.of(self.energy, self.loss, layout, seen.codes, inputs, correction)
+            parts = layout, seen.codes, inputs, seen.rows, correction
+            return SummedLoss.of(self.energy, self.loss, *parts)
 
         return seen.remember((self.energy, self.loss, shapes, correction), make)
+
+    def table(self, inputs: Inputs | None = None, filled: Completions | None = None) -> LossTable:
+        """The data laid out for the loss: with these completions, or else with placeholders."""
+        seen, inputs = self.observations, self.input_values() if inputs is None else inputs
+        if filled is None:
+            return self.total(seen, inputs, corrected=False).table
+        layout = self.layout(seen.shape, seen.integer, inputs)
+        return build_table(self.energy, self.loss, layout, seen.codes, inputs, seen.rows, filled)
 
     def _check_together(self, seen: Observations, inputs: Inputs) -> None:
         def check() -> None:
@@ -222,6 +269,11 @@ class LossNode(lsl.Dist):
                 "change inside a compiled program, as in gs.optim_flat. Use dfd.minimize, or a "
                 "node with a temperature."
             )
+        if self.observations is None and self.rows is not None and self.rows.described:
+            return (
+                f"The `{next(iter(self.rows.described))}` of {self.title} belong to its own rows, "
+                "not to data that change inside a compiled program. Use dfd.minimize or dfd.fit."
+            )
         open_ended = self.energy.space.keeps_total and not self.energy.space.highest
         if self.observations is None and self.loss.conditional and open_ended:
             return (
@@ -238,6 +290,14 @@ class LossNode(lsl.Dist):
                 f"There is no temperature on {self.title}, so it cannot be sampled. Call "
                 "dfd.calibrate(model) first, or give the node a temperature."
             )
+        seen = self.observations
+        if self.correction is None and seen is not None:
+            reason = "missing cells" if len(seen.incomplete) else "clusters"
+            if len(seen.incomplete) or seen.rows.cluster is not None:
+                return (
+                    f"A temperature cannot allow for the {reason} of {self.title}. Leave it out, "
+                    "and call dfd.calibrate(model) or dfd.fit."
+                )
         return None
 
     def require_ready(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import tensorflow_probability.substrates.jax.distributions as tfd
 
-from .._data.spelling import text_of
+from .._data.rows import group_labels
 from .._families.base import Prior
 from .graph import distribution_at, upstream
 from .parameters import Parameters
@@ -26,8 +26,7 @@ def random_intercept(
     labels: Any, offset: lsl.Var | None, align: Callable[[Any, str], Any], parameters: Parameters
 ) -> lsl.Var:
     """The effect of each row's group, plus the offset."""
-    column = _column(labels)
-    column = pd.Categorical(_complete(pd.Series(align(column, "group labels"))))
+    column = pd.Categorical(group_labels(labels, "random_intercept", align))
     column = column.remove_unused_categories()
     levels, prefix = column.categories, parameters.prefix
     if len(levels) < 2:
@@ -49,36 +48,9 @@ def random_intercept(
     return lsl.Var.new_calc(_by_row, *parts, name=f"{prefix}row_effects")
 
 
-def _column(labels: Any) -> Any:
-    """One label for each row. Only a pandas object keeps row labels of its own."""
-    if isinstance(labels, pd.DataFrame) and labels.shape[1] == 1:
-        return labels.iloc[:, 0]
-    if isinstance(labels, list | tuple | range):
-        # NumPy would turn a mix of numbers and words into words, and tuples into a matrix.
-        return np.fromiter(labels, object, len(labels))
-    if isinstance(labels, Mapping) or np.ndim(labels) != 1:
-        raise ValueError(
-            "`random_intercept` must hold one group label for each row, such as frame['subject'], "
-            f"but got a {type(labels).__name__} of shape {np.shape(labels)}."
-        )
-    return labels if isinstance(labels, pd.Series | pd.Categorical) else np.asarray(labels)
-
-
-def _complete(column: pd.Series) -> pd.Series:
-    if (missing := column.isna().to_numpy()).any():
-        raise ValueError(
-            f"`random_intercept` has no label in {missing.sum()} of {len(column)} rows, first in "
-            f"row {missing.argmax()}. Give them a group, or drop them here and in the data."
-        )
-    spellings = {label: text_of(label) for label in column.unique() if isinstance(label, str)}
-    if any(label != text for label, text in spellings.items()):
-        return column.astype(object).map(lambda label: spellings.get(label, label))
-    return column
-
-
 def group_codes(groups: lsl.Var, labels: Any) -> np.ndarray:
     """The codes of new labels. Groups that the model has not seen are numbered on from its own."""
-    known, column = groups.info["groups"], _complete(pd.Series(_column(labels)))
+    known, column = groups.info["groups"], group_labels(labels, "random_intercept")
     place = {label: code for code, label in enumerate(known)}
     return np.array([place.setdefault(label, len(place)) for label in column], np.int32)
 

@@ -68,6 +68,8 @@ class Predictors:
     labels: Labels
     align: Alignment
     parameters: Parameters
+    typical: np.ndarray
+    """Each row's number as often as it was seen, for the scales of default priors."""
 
     def make(
         self,
@@ -96,13 +98,16 @@ class Predictors:
             known.append(self._offset(offset, regression))
             parts["offset"] = lsl.Var.new_obs(known[-1], name=f"{prefix}offset")
         if regression.priors is not None:
-            parameters.priors |= regression.priors(self.y, np.column_stack(known))
+            parameters.priors |= regression.priors(
+                self.y[self.typical], np.column_stack(known)[self.typical]
+            )
         prior = parameters.priors.pop(key)
         centre: Any = 0.0
         per_sd = parameters.priors.pop("slopes", Prior((), _SLOPE_SCALE)).scale
         axes = self.family.input_labels(key, prior.shape, self.labels)
         if covariates is not None:
-            flat, own = x.reshape(-1, len(names)), prior.shape[:-1] if levels else prior.shape
+            seen = x[self.typical] if regression.cells is None else x
+            flat, own = seen.reshape(-1, len(names)), prior.shape[:-1] if levels else prior.shape
             scale = (per_sd / flat.std(0)).reshape(-1, *[1] * len(own))
             # Along an axis of length 1, Liesel would draw one value from the prior for all.
             scale = np.broadcast_to(scale, (len(names), *own))

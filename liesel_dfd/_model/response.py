@@ -1,21 +1,28 @@
 """`response`: a ready observed variable for a family, with stated priors and a safe loss."""
 
-from typing import Any
+import logging
+from typing import Any, Literal
 
 import liesel.model as lsl
 import numpy as np
 
 from .._core.spaces import Binary, Labels, Space
 from .._data.alignment import Alignment, aligned_input
-from .._data.encode import Encoded, encode
+from .._data.encode import Encoded, encode_table
 from .._data.levels import check_scales_are_used, shown_labels
-from .._data.observations import as_numbers, labels_of, observe
+from .._data.observations import Missing, as_numbers, checked_missing, labels_of, observe
+from .._data.rows import describe_rows, rows_with_gaps
 from .._families.base import Family
 from .._jax.progress import progress
 from .named_losses import LogisticRatio, Pseudolikelihood
 from .nodes import LossNode
 from .parameters import Parameters
 from .regression import Predictors
+
+logger = logging.getLogger(__name__)
+
+# Default priors take their scales from this many observations of a frequency table.
+_ROWS_FOR_PRIORS = 10**6
 
 
 @progress("Reading the data")
@@ -26,6 +33,11 @@ def response(
     covariates: Any = None,
     offset: Any = None,
     random_intercept: Any = None,
+    missing: Missing = "raise",
+    missing_covariates: Literal["raise", "drop"] | None = None,
+    weights: Any = None,
+    frequencies: Any = None,
+    cluster: Any = None,
     name: str = "y",
     loss: type[LossNode] | None = None,
     temperature: Any = None,
@@ -70,6 +82,19 @@ def response(
     random_intercept
         A group label of any type for each row. Each group adds one effect, at all sites, where
         covariates act: ``group_effects`` are N(0, ``group_sd``), which is half-normal(2.5).
+    missing
+        ``"impute"`` uses every cell that is seen, and is right if cells are missing at random.
+        ``"drop"`` leaves out incomplete rows. By default they are refused.
+    missing_covariates
+        ``"drop"`` leaves out rows that lack a covariate, offset or group, as ``missing="drop"``
+        does by itself. Otherwise they are refused.
+    weights
+        A sampling weight for each row, such as the inverse of its chance to be in the sample.
+        Their scale changes nothing.
+    frequencies
+        How often each row was observed. It is the same as repeating the rows.
+    cluster
+        A label for each row. Intervals then allow for any dependence among rows that share one.
     loss
         The node class. By default `Pseudolikelihood`, or `LogisticRatio` for tables with very
         large margins.
@@ -100,18 +125,41 @@ def response(
             f"`loss` must be dfd.DFD, dfd.LogisticRatio or dfd.Pseudolikelihood, but got {loss!r}."
         )
     family = family if space is None else family.on(space)
-    y, labels = _read(family, data)
-    codes = observe(y, family, labels).codes
+    if isinstance(data, Encoded) and missing == "raise" and np.isnan(data.values).any():
+        missing = "impute"
+    y, labels, data = _read(family, data, checked_missing(missing), frequencies is not None)
+    observe(y, family, labels, missing=missing)
     _check_inputs(family, y.shape[1:], inputs, covariates, offset, random_intercept)
-    align = Alignment(data, len(y), codes if family.kind and family.coupling_name else None)
+    align = Alignment(data, len(y), y if family.kind and family.coupling_name else None)
+    if missing_covariates not in (None, "raise", "drop"):
+        raise ValueError(
+            f'`missing_covariates` must be "raise" or "drop", got {missing_covariates!r}.'
+        )
+    unused = np.isnan(y).reshape(len(y), -1).any(1) & (missing == "drop")
+    if (missing_covariates or missing) == "drop" and y.ndim <= 2:
+        tables = {"covariates": covariates, "offsets": offset, "group labels": random_intercept}
+        tables |= {key: value for key, value in inputs.items() if key.endswith("covariates")}
+        for what, table in (tables | {"cluster labels": cluster}).items():
+            unused |= table is not None and rows_with_gaps(align(table, what))
+    if unused.any():
+        if unused.all():
+            raise ValueError(f"None of the {len(y)} rows is complete. Drop the emptiest columns.")
+        logger.warning("Dropped %d of %d rows with missing values.", unused.sum(), len(y))
+        align.used, y = np.flatnonzero(~unused), y[~unused]
+    y = y.astype(np.int32) if unused.any() and np.all(y % 1 == 0) else y
+    rows = describe_rows(len(y), align.own_labels, align, weights, frequencies, cluster)
+    seen = observe(y, family, labels, rows, missing)
+    codes, typical = seen.codes, rows.repeated(max(_ROWS_FOR_PRIORS, len(y)))
     sites = labels or Labels.numbered(codes.shape[1])
     given = {
         key: value if key.endswith("covariates") else aligned_input(value, key, sites.names, align)
         for key, value in inputs.items()
     }
     y_codes, shown = codes.reshape(y.shape), shown_labels(sites, family.space)
-    parameters = Parameters("" if name == "y" else f"{name}_", given, family.priors(y_codes))
-    predictors = Predictors(family, y_codes, shown, align, parameters)
+    parameters = Parameters(
+        "" if name == "y" else f"{name}_", given, family.priors(y_codes[typical])
+    )
+    predictors = Predictors(family, y_codes, shown, align, parameters, typical)
     values: dict[str, Any] = {}
     if any(part is not None for part in (covariates, offset, random_intercept)):
         regression = family.regression(y.shape[1:])
@@ -129,7 +177,7 @@ def response(
     values = {key: value for key, value in (values | parameters.given).items() if value is not None}
     loss = loss or (LogisticRatio if family.prefers_neighbours(codes) else Pseudolikelihood)
     node = loss(family, temperature=temperature, **values)
-    node.labels = labels
+    node.labels, node.rows, node.missing = labels, rows, missing
     node.layout(y.shape, True, node.input_values())
     return lsl.Var.new_obs(y, node, name=name)
 
@@ -164,13 +212,17 @@ def _check_inputs(
             )
 
 
-def _read(family: Family, data: Any) -> tuple[np.ndarray, Labels | None]:
-    """The codes and their labels."""
+def _read(
+    family: Family, data: Any, missing: Missing, tallied: bool
+) -> tuple[np.ndarray, Labels | None, Any]:
+    """The codes, their labels, and the data with a note of any rows that were dropped."""
     kind = family.kind
     if kind is None and not isinstance(data, Encoded):
         y = family.arrange(as_numbers(data))
-        return y, labels_of(data) if y.ndim <= 2 else None
-    encoded = data if isinstance(data, Encoded) else encode(data, kind=kind)
+        return y, labels_of(data) if y.ndim <= 2 else None, data
+    encoded = (
+        data if isinstance(data, Encoded) else encode_table(data, kind, None, missing, tallied)
+    )
     if kind == "counts" and any(tuple(v) != tuple(range(len(v))) for v in encoded.levels or ()):
         raise ValueError(
             f"{type(family).__name__} needs counts, but the table was recoded to {encoded.space!r}."
@@ -190,4 +242,4 @@ def _read(family: Family, data: Any) -> tuple[np.ndarray, Labels | None]:
             )
     if kind == "ordinal" and encoded.space.labels is not None:
         check_scales_are_used(encoded.values, encoded.space.labels, family.space.highest)
-    return family.arrange(encoded.values), encoded.space.labels
+    return family.arrange(encoded.values), encoded.space.labels, encoded

@@ -38,12 +38,17 @@ def signature_of(model: lsl.Model, position: Mapping[str, Any]) -> dict[str, Any
     return {
         "position": jax.device_get(moving | dict(model.extract_position(wholes, state))),
         "columns": {str([list(map(str, axis)) for axis in axes]) for axes in labels},
-        "data": _hashes(n.value for n in data) | _hashes(n.observations.codes for n in losses),
+        "data": _hashes(n.value for n in data) | _hashes(map(_data_of, losses)),
         "constants": _hashes(node.value for node in fixed if node not in data),
         "densities": _by_name(plain, lambda node: state[node.name].value),
         "losses": _by_name(losses, lambda node: _plain_loss(node, moving)),
         "tempered": _by_name(losses, lambda node: state[node.name].value),
     }
+
+
+def _data_of(node: LossNode) -> list[Any]:
+    seen = node.observations
+    return [seen.codes, seen.gaps, *seen.rows.described.values()]
 
 
 def lasting_name(node: lsl.Node) -> str:

@@ -127,8 +127,10 @@ def _without_slashes(data: "xr.Dataset") -> "xr.Dataset":
 
 
 def _is_likelihood(node: LossNode) -> bool:
-    inputs = node.input_values()
-    return node.total(node.observations, inputs, corrected=False).table.is_likelihood(inputs)
+    """Whether there is a log-likelihood for each row, and rows can be left out one at a time."""
+    seen = node.observations
+    plain = seen.gaps is None and not seen.rows.described
+    return plain and node.table().is_likelihood(node.energy_inputs)
 
 
 def _log_likelihood(node: LossNode, posterior: Posterior) -> np.ndarray | None:

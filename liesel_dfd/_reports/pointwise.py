@@ -38,7 +38,7 @@ def pointwise_loss(
     """
     node = loss_node_of(target)
     draws, leading = flat_draws(node, samples)
-    table = node.total(node.observations, node.input_values(), corrected=False).table
+    table = node.table()
 
     def losses(draws: dict[str, jax.Array]) -> jax.Array:
         if not draws:
