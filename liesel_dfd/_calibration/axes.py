@@ -18,6 +18,8 @@ from .._estimation.matrices import eigen, whitening
 from .._estimation.minima import box_of
 from .._estimation.surface import Surface
 from .._estimation.weights import Weights
+from .clusters import design_effects, with_clusters
+from .lost_information import lost_curvature, with_missing_cells
 from .penalised import Marginal
 from .sandwich import sandwich, shrunk_variances
 
@@ -41,7 +43,12 @@ class Axes(NamedTuple):
 
 
 def axes_of(
-    surface: Surface, x: np.ndarray, best: np.ndarray, fit: Marginal | None, seed: int
+    surface: Surface,
+    x: np.ndarray,
+    best: np.ndarray,
+    fit: Marginal | None,
+    untold: np.ndarray,
+    seed: int,
 ) -> Axes:
     """H and J are taken at x. `best` is the minimum within the bounds, or stands in for it."""
     slope = surface.at(best, "slope", surface.own) if fit is None else fit.slope
@@ -68,6 +75,7 @@ def axes_of(
     if curvature is not None:
         white = whitening(curvature)
         basis, variance = basis @ white, white.T @ variance @ white
+    variance = _for_the_rows(surface, x, basis, variance, grouped, untold)
     variances, rotation = eigen(variance)
     basis, variances = basis @ rotation, np.maximum(variances, 1e-7 * variances.max())
     del variance, rotation
@@ -88,7 +96,7 @@ def axes_of(
         own -= basis @ (dual @ own)
         lengths = np.sqrt(np.maximum(np.abs(np.einsum("ij,ij->j", own, bent(own))), 1e-300))
         own /= lengths
-        more = shrunk_variances(surface.scores(x, own).rows, _geometric_mean(variances))
+        more = _variances_alone(surface, x, own, _geometric_mean(variances))
         coordinates = np.zeros((len(entries), len(x)))
         coordinates[np.arange(len(entries)), entries] = lengths
         basis, dual = np.hstack([basis, own]), np.vstack([dual, coordinates])
@@ -107,6 +115,42 @@ def axes_of(
         inside = len(variances) - len(entries) + np.flatnonzero(~pressed[entries])
         variances[inside] = np.maximum(variances[inside], 1 / temperature)
     return Axes(basis, variances, dual, centre, float(temperature))
+
+
+def _for_the_rows(
+    surface: Surface,
+    x: np.ndarray,
+    basis: np.ndarray,
+    variance: np.ndarray,
+    grouped: Marginal | None,
+    untold: np.ndarray,
+) -> np.ndarray:
+    """Allow for clusters and missing cells, along a basis in which the curvature is 1."""
+    table = surface.table
+    if table.observed.cluster is None and table.completions is None:
+        return variance
+    scores = surface.scores(x, basis)
+    if table.observed.cluster is not None:
+        # At their best fit, the effects within a cluster add nothing to its score.
+        held = scores if grouped is None else surface.scores(x, basis * ~grouped.small[:, None])
+        axes = scores.products + (0 if grouped is None else grouped.penalty @ basis)
+        small = np.zeros(len(x), bool) if grouped is None else grouped.small
+        variance = with_clusters(surface, held.by_row, axes, variance, small)
+    if table.completions is not None:
+        lost = lost_curvature(surface, x, basis, scores.by_row)
+        variance = with_missing_cells(variance, lost, untold @ basis)
+    return variance
+
+
+def _variances_alone(surface: Surface, x: np.ndarray, own: np.ndarray, usual: float) -> np.ndarray:
+    """The variance along each direction of curvature 1, if it were the only one."""
+    table, by_row = surface.table, surface.scores(x, own).by_row
+    variances = shrunk_variances(table.independent_scores(by_row), usual)
+    if table.observed.cluster is not None:
+        variances *= design_effects(table, by_row)
+    if table.completions is not None:
+        variances /= np.clip(1 + np.diag(lost_curvature(surface, x, own, by_row)), 0.01, 1) ** 2
+    return variances
 
 
 def _geometric_mean(values: np.ndarray) -> float:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.loss_table import LossTable
 from .._estimation.matrices import whitening
 from .._estimation.minima import ConvergenceError, box_of
 from .._estimation.quasi_newton import Minimum, descend
@@ -35,7 +36,7 @@ def bootstrap_temperature(surface: Surface, fit: Minimum, resamples: int, seed: 
 
 def _refit(surface: Surface, fit: Minimum, resamples: int, seed: int) -> np.ndarray:
     table, box = surface.table, box_of(surface.cut)
-    rows = table.counts.sum()
+    rows = round(table.counts.sum())
     if rows < 2:
         raise ValueError(
             f"The bootstrap needs several rows, but {surface.node.title} has one. Use the default "
@@ -62,7 +63,7 @@ def _refit(surface: Surface, fit: Minimum, resamples: int, seed: int) -> np.ndar
     basis, size = whitening(fit.curvature), 1 + abs(fit.value)
     estimates = []
     for _ in range(0, resamples, batch):
-        counts = rng.multinomial(rows, table.counts / rows, batch).astype(float)
+        counts = _resampled_counts(table, rng, batch)
         refits, floor = partial(added_up, counts @ table.incidence), -100 * batch * size
         x = descend(refits, start, box, fit.curvature, tolerance=1e-12 * size, floor=floor)
         slopes = refits(x)[1]
@@ -77,6 +78,18 @@ def _refit(surface: Surface, fit: Minimum, resamples: int, seed: int) -> np.ndar
             )
         estimates.append(x)
     return np.concatenate(estimates)[:resamples]
+
+
+def _resampled_counts(table: LossTable, rng: np.random.Generator, batch: int) -> np.ndarray:
+    """How much each row of the table weighs in each resample, of observations or of clusters."""
+    rows = table.observed
+    if rows.cluster is not None:
+        clusters = rows.cluster.max() + 1
+        drawn = rng.multinomial(clusters, np.full(clusters, 1 / clusters), batch)
+        return (drawn[:, rows.cluster] * rows.mass()) @ table.members
+    copies = table.counts if rows.weights is None else rows.copies * (rows.each > 0)
+    drawn = rng.multinomial(round(copies.sum()), copies / copies.sum(), batch).astype(float)
+    return drawn if rows.weights is None else (drawn * rows.each) @ table.members
 
 
 def _prior_slopes(surface: Surface, estimates: np.ndarray) -> np.ndarray:

@@ -25,9 +25,11 @@ from .._model.graph import evaluate
 from .._model.nodes import LossNode, loss_nodes
 from .axes import FULL_RANK, axes_of
 from .bootstrap import bootstrap_temperature
-from .effects import effects_of, rows_for_each, without_scales
+from .effects import Effect, effects_of, rows_for_each, without_scales
 from .few_rows import needs_no_correction
-from .penalised import penalised_fit
+from .imputation import imputed
+from .lost_information import untold_combinations
+from .penalised import Penalised, penalised_fit
 from .rare_counts import require_coverage
 from .stretch import stretched, stretched_hessian
 
@@ -187,6 +189,14 @@ def _calibrate_node(
     surface = _affordable_surface(node, cut)
     effects = effects_of(node, cut, list(groups)) if method == "sandwich" else []
 
+    untold = np.zeros((0, surface.size))
+    if len(node.observations.incomplete):
+        if method == "scalar":
+            raise ValueError(
+                f"One temperature cannot allow for the missing cells of {node.title}, which take "
+                "more from some parameters than from others. Use the default method."
+            )
+        surface, untold = _on_completions(surface, effects, list(groups), check, seed)
     if effects:
         start = None if node.loss.bounded else _free_fit(surface, False, check)[1]
         marginal = penalised_fit(surface, effects, list(groups), start)
@@ -195,7 +205,7 @@ def _calibrate_node(
         marginal, (x, best, fit) = None, _free_fit(surface, method == "scalar", check)
     if check:
         require_coverage(surface, best, seed)
-    plain = _plain_correction(node, cut, best)
+    plain = replace(_plain_correction(node, cut, best), completions=surface.table.completions)
     if method == "scalar":
         assert fit is not None
         temperature = bootstrap_temperature(surface, fit, resamples, seed)
@@ -203,7 +213,7 @@ def _calibrate_node(
         keep_curvature(node, cut.shapes, fit.curvature)
         return _NodeResult(correction, cut, best, temperature * fit.curvature, tuple(plain.probe))
 
-    axes = axes_of(surface, x, best, marginal, seed)
+    axes = axes_of(surface, x, best, marginal, untold, seed)
     root = axes.dual / np.sqrt(axes.variances)[:, None]
     precision = root.T @ root + (0.0 if marginal is None else marginal.precision_of_effects)
     correction = stretched(plain, surface, x, axes, marginal)
@@ -228,6 +238,31 @@ def _affordable_surface(node: LossNode, cut: Cut) -> Surface:
             f"{MAX_HESSIAN_WORK:.0e} for parameters x neighbours, here {surface.work:.1e}. {remedy}"
         )
     return surface
+
+
+def _on_completions(
+    surface: Surface, effects: list[Effect], groups: list[str], check: bool, seed: int
+) -> tuple[Surface, np.ndarray]:
+    """The surface with its missing cells imputed, and the combinations that nothing tells."""
+    size, bounded = surface.size, surface.node.loss.bounded
+    x = None if bounded else _free_fit(surface, False, check)[1]
+    pull = Penalised(Sum([], []), np.zeros((size, size)), np.zeros(size), np.zeros(size))
+    if effects:
+        marginal = penalised_fit(surface, effects, groups, x)
+        x, hessian, pull = marginal.x, marginal.hessian, marginal.objective
+    elif x is None:
+        x, hessian = smoothed_fit([surface], refine=False)
+    else:
+        hessian = surface.hessian(x, surface.own)
+    untold = untold_combinations(surface, x)
+    if len(untold):
+        # They stay at their starting values, where EM would let them drift.
+        stiff = (
+            100 * untold.T @ np.linalg.pinv(untold @ np.linalg.pinv(hessian) @ untold.T) @ untold
+        )
+        tilt = pull.tilt + stiff @ (pull.centre - surface.cut.start)
+        pull = replace(pull, penalty=pull.penalty + stiff, tilt=tilt)
+    return imputed(surface, x, hessian, pull, seed), untold
 
 
 def _free_fit(

@@ -1,5 +1,7 @@
 """Models with latent classes, or with so few rows for each effect that residuals tell nothing."""
 
+import numpy as np
+
 from .._estimation.cut import Cut
 from .._model.graph import is_sampled, upstream
 from .._model.nodes import LossNode
@@ -15,7 +17,9 @@ def needs_no_correction(node: LossNode, cut: Cut, rows_for_each: dict[str, float
     table = node.table()
     name, rows = min(rows_for_each.items(), key=lambda item: item[1], default=("", _FEW_ROWS))
     if table.is_likelihood(node.energy_inputs):
-        return bool(cut.held) or rows < _FEW_ROWS
+        if exact := bool(cut.held) or rows < _FEW_ROWS:
+            _require_plain_rows(node, repr(name) if rows < _FEW_ROWS else "its latent classes")
+        return exact
     conditional = table.loss.conditional or (table.loss.bounded and table.shape[0] == 1)
     fewest = _FEWEST_IN_NETWORKS if conditional else _FEW_ROWS
     if not cut.held and rows >= fewest:
@@ -40,8 +44,25 @@ def needs_no_correction(node: LossNode, cut: Cut, rows_for_each: dict[str, float
             f"The discrete parameters {classes} change what {node.title} says about the others. "
             f"It is no likelihood, so no one correction holds for all their values. {remedy}"
         )
+    count = table.observed.copies.sum()
     raise ValueError(
-        f"Each entry of {name!r} has about {rows:.2g} of the {len(table.position):,} rows, but "
+        f"Each entry of {name!r} has about {rows:.2g} of the {count:,} rows, but "
         f"{node.title} needs {fewest} or more: with fewer, the effects' variance and the other "
         f"parameters would come out biased. {remedy}"
     )
+
+
+def _require_plain_rows(node: LossNode, effects: str) -> None:
+    seen = node.observations
+    weights = np.unique(seen.rows.each[seen.rows.mass() > 0])
+    asked = {
+        "`cluster=`": seen.rows.cluster is not None,
+        "`weights=`": len(weights) > 1,
+        "missing='impute'": len(seen.incomplete) > 0,
+    }
+    if option := next((option for option, used in asked.items() if used), None):
+        raise ValueError(
+            f"{option} corrects a posterior through its residuals, but in {node.title} each entry "
+            f"of {effects} has too few rows to leave any. Leave out either the effects or "
+            f"{option}. `cluster=` alone allows for any dependence within groups."
+        )

@@ -44,6 +44,7 @@ class Marginal(NamedTuple):
     """J / H for those effects, pooled over them."""
     smoothing: np.ndarray
     """The precision of the other effects' priors."""
+    objective: "Penalised"
 
     @property
     def precision_of_effects(self) -> np.ndarray:
@@ -65,7 +66,9 @@ class Marginal(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Penalised:
+class Penalised:
+    """A loss, plus a quadratic penalty about a centre and a linear term."""
+
     loss: Sum
     penalty: np.ndarray
     centre: np.ndarray
@@ -149,7 +152,7 @@ def penalised_fit(
     noise, signs = np.random.default_rng(0).choice([-1.0, 1.0], (2, _PAIRS, size))
     for _ in range(_ROUNDS):
         before, old, penalty = x, np.append(scales, dispersion), priors.penalty(scales)
-        objective = _Penalised(loss, penalty, priors.centre, tilt)
+        objective = Penalised(loss, penalty, priors.centre, tilt)
         x = descend(objective, x, box, hessian + penalty, tolerance=dispersion / 10, steps=100)
         hessian = loss.curvature(x)
         precision = (hessian + penalty) / dispersion
@@ -172,7 +175,9 @@ def penalised_fit(
             break
     of_groups = penalty * np.outer(small, small)
     slope = surface.at(x, "slope", surface.own) + tilt + of_groups @ (x - priors.centre)
-    return Marginal(x, slope, hessian, of_groups, small, draws, dispersion, penalty - of_groups)
+    return Marginal(
+        x, slope, hessian, of_groups, small, draws, dispersion, penalty - of_groups, objective
+    )
 
 
 def _inverse(matrix: np.ndarray, free: np.ndarray) -> np.ndarray:
@@ -197,6 +202,7 @@ def _dispersion(surface: Surface, draws: list[np.ndarray], directions: np.ndarra
     variance = curvature = 0.0
     for x in draws:
         scores, few = surface.scores(x, directions.T), surface.table.counts.sum() < _FEW_ROWS
-        variance += np.sum(scores.term_squares if few else scores.rows**2)
+        rows = surface.table.independent_scores(scores.by_row)
+        variance += np.sum(scores.term_squares if few else rows**2)
         curvature += np.sum(scores.products * directions.T)
     return float(variance / curvature) if variance > 0 and curvature > 0 else 1.0

@@ -36,7 +36,10 @@ def require_coverage(surface: Surface, x: np.ndarray, seed: int) -> None:
     if table.loss.conditional or not node.energy.space.endless:
         return
     codes, rng = node.observations.codes.astype(float), np.random.default_rng(seed)
+    mass, size = table.observed.mass(), round(table.counts.sum())
     rows = rng.permutation(len(codes))[:_MOST_ROWS]
+    if table.observed.described:
+        rows = rng.choice(len(codes), _MOST_ROWS, p=mass / mass.sum())
     layout = table.layout._replace(unit_steps=False)
 
     def log_q(counts: jax.Array, site: jax.Array) -> jax.Array:
@@ -44,17 +47,17 @@ def require_coverage(surface: Surface, x: np.ndarray, seed: int) -> None:
         shift = jnp.maximum(counts, 0).reshape(-1, 1, 1) - y[site]
         return node.energy.log_ratios(y, shift, site, inputs, layout).reshape(*counts.shape, -1)
 
-    for site in np.flatnonzero(np.sum(codes == 0, axis=0) < _ENOUGH_ZEROS).tolist():
+    for site in np.flatnonzero(mass @ (codes == 0) < _ENOUGH_ZEROS).tolist():
         counts, weights = _values(codes[:, site])
         with jax.enable_x64():
             arguments = counts + _AROUND, np.array([site])
             around = np.asarray(compiled(log_q, *arguments, quick=True)(*arguments))
-        share = coverage(table.loss, counts, weights, around, codes[rows, site], len(codes), rng)
+        share = coverage(table.loss, counts, weights, around, codes[rows, site], size, rng)
         if share < _LEAST_COVERAGE:
             raise IllPosedError(
                 f"The intervals of {node.title} would cover only about {share:.0%} of the time, "
                 f"not 95%. In {site_name(site, layout.site_shape, node.labels)}, its estimate "
-                f"depends on counts that are too rare to show in {len(codes):,} rows, such as the "
+                f"depends on counts that are too rare to show in {size:,} rows, such as the "
                 "zeros of a wide distribution. Use dfd.Pseudolikelihood, which takes the same "
                 "arguments."
             )

@@ -7,10 +7,10 @@ a quasi-likelihood's J: one dispersion times the terms' model-based variance.
 With few rows in all, J comes from a parametric bootstrap instead.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._core.loss_table import dense_table
@@ -42,11 +42,13 @@ def sandwich(
     surface: Surface, x: np.ndarray, span: np.ndarray | None, draws: list[np.ndarray], seed: int
 ) -> Sandwich:
     """H at x and J averaged over `draws`, along the columns of `span` or else in all directions."""
-    loss, rows = surface.table.loss, int(surface.table.counts.sum())
+    table = surface.table
+    loss, rows = table.loss, round(table.counts.sum())
     conditional = loss.conditional or (loss.bounded and surface.shape[0] == 1)
     basis, leverage = _leverage_axes(surface, x, span, conditional)
     size, found = len(leverage), [surface.scores(draw, basis) for draw in draws]
-    scores = np.vstack([part.rows for part in found]) / np.sqrt(len(draws))
+    scores = np.vstack([table.independent_scores(part.by_row) for part in found])
+    scores /= np.sqrt(len(draws))
     curvature = None if conditional else surface.hessian(x, surface.own, basis)
 
     residual_share = 1 - np.minimum(leverage, _SATURATED)
@@ -56,7 +58,7 @@ def sandwich(
         term_variance = np.mean([part.term_squares for part in found], axis=0)
         residual_share[:] = min(1.0, np.average(term_variance, weights=_weight(leverage, rows)))
         simulate = rows < _FEW_ROWS and (leverage.mean() <= _SATURATED or size < rows)
-    elif rows >= _FEW_ROWS and surface.table.layout.sites == 1 and 2 * size >= rows:
+    elif rows >= _FEW_ROWS and table.layout.sites == 1 and 2 * size >= rows:
         raise ValueError(
             f"There are {size} free effects for the {rows} observations of {surface.node.title}, "
             "too many for a neighbour loss to be calibrated. Use dfd.Pseudolikelihood."
@@ -92,7 +94,9 @@ def _leverage_axes(
         white = whitening(surface.hessian(x, weights, span))
         span = white if span is None else span @ white
     assert span is not None
-    leverage = surface.per_move(surface.at(x, "fourth_moment")) * surface.squares(x, span)
+    # A row's pull on the fit grows with its weight, and its share of J with the square of that.
+    weight = surface.table.observed.mass(3) @ surface.table.members @ surface.table.incidence
+    leverage = weight * surface.at(x, "fourth_moment") * surface.squares(x, span)
     leverage, axes = eigen(surface.hessian(x, Weights(gram=leverage), span))
     return span @ axes, np.maximum(leverage, 0)
 
@@ -112,16 +116,18 @@ def _weight(leverage: np.ndarray, rows: int) -> np.ndarray:
 def _simulated_scores(surface: Surface, x: np.ndarray, seed: int) -> np.ndarray:
     """The score of the whole loss on data sets drawn from the fit, shape (sets, parameters)."""
     node, table, cut = surface.node, surface.table, surface.cut
-    codes = node.observations.codes
+    observed = table.observed.repeated()
+    codes, weight = node.observations.codes[observed], table.observed.each[observed]
     position = {k: v.astype(cut.dtypes[k]) for k, v in cut.position(x).items()}
-    inputs = node.input_values({**cut.held, **position})
+    inputs = table.layout.row_inputs(node.input_values({**cut.held, **position}), observed)
     count = int(np.clip(1e8 / codes.size, 100, np.clip(4 * len(x), 500, 2000)))
     simulator = Simulator(node.energy, table.layout, codes).settled(seed, inputs)
     draws = simulator.draw_many(seed, lambda _: inputs, {}, count)
 
     def score(x: jax.Array, y: jax.Array) -> jax.Array:
         simulated = dense_table(node.energy, node.loss, table.layout, y, table.width)
-        return jax.grad(lambda x: jnp.sum(simulated.losses(surface.inputs(x))))(x)
+        inputs = partial(table.layout.row_inputs, row=observed)
+        return jax.grad(lambda x: weight @ simulated.losses(inputs(surface.inputs(x))))(x)
 
     with jax.enable_x64():
         program = compiled(score, x, draws[0])

@@ -99,11 +99,13 @@ def _on_ratios(
 ) -> Correction:
     """The same stretch on the log-ratios, where it is exact however x reaches them."""
     node, table = surface.node, surface.table
-    rows = node.observations.codes
+    filled, counts = table.completions, table.observed.mass()
+    rows = filled.y if filled else node.observations.codes
     rows, position = (rows, np.arange(len(rows))) if table.layout.per_row else distinct(rows)
-    counts = np.bincount(position)
+    counts = np.bincount(position, counts[filled.source] * filled.share if filled else counts)
     with jax.enable_x64():
         dense = dense_table(node.energy, node.loss, table.layout, rows, table.width)
+        dense = replace(dense, completions=filled)
 
         def linearised(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
             ratios, along, moves = jax.linearize(

@@ -67,6 +67,16 @@ class LossTable:
         """How much of the data each row stands for. Plain rows count 1 each."""
         return self.observed.mass() @ self.members
 
+    def independent_scores(self, by_row: np.ndarray) -> np.ndarray:
+        """Centred scores S, with S'S = J if the observations are independent."""
+        centred, squares = by_row - self.counts @ by_row / self.counts.sum(), self.observed.mass(2)
+        if self.completions is None:
+            squares = squares @ self.members
+        else:
+            centred = self.members @ centred
+        centred *= np.sqrt(squares)[:, None]
+        return centred
+
     def own_inputs(self, inputs: Inputs) -> Inputs:
         """The inputs, with those that run over observations repeated for their completions."""
         filled = self.completions

@@ -71,6 +71,12 @@ def minimize(model: lsl.Model, *, prior: bool = False, check: bool = True) -> Es
     ):
         return _with_densities(model, nodes, prior, check)
 
+    for node in nodes:
+        if len(node.observations.incomplete):
+            raise ValueError(
+                f"With cells to impute, {node.title} has no one loss to minimise. "
+                "dfd.calibrate(model).estimate holds the estimate."
+            )
     cut = find_cut(nodes, _is_free)
     if not cut.shapes:
         raise ValueError("No parameter feeds a loss. Make its inputs with lsl.Var.new_param.")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from operator import is_not
 from typing import Any, NamedTuple
@@ -67,8 +67,8 @@ class Scores(NamedTuple):
 
     products: np.ndarray
     """The Hessian times the basis."""
-    rows: np.ndarray
-    """Centred scores S of the rows, with S'S = J."""
+    by_row: np.ndarray
+    """The score of one observation at each row of the table."""
     term_squares: np.ndarray
     """The diagonal of J, without the products of different terms."""
 
@@ -142,10 +142,12 @@ class Surface:
         """The weights of the loss itself."""
         return Weights(own=self.weight)
 
-    def reweighted(self, weight: np.ndarray) -> "Surface":
-        """The same surface, with its units observed this often."""
-        other = copy.copy(self)
-        other.weight = weight.astype(float)
+    def with_shares(self, share: np.ndarray) -> "Surface":
+        """The same surface, with other weights on the completions of its rows."""
+        other, filled = copy.copy(self), self.table.completions
+        assert filled is not None
+        other.table = replace(self.table, completions=replace(filled, share=share))
+        other.weight = other.table.weight
         return other
 
     def inputs(self, x: AnyArray) -> dict[str, jax.Array]:
@@ -260,8 +262,6 @@ class Surface:
             products, by_row, squares = (
                 np.concatenate(part).T for part in zip(*parts, strict=True)
             )
-        by_row -= table.counts @ by_row / table.counts.sum()
-        by_row *= np.sqrt(table.counts)[:, None]
         return Scores(products, by_row, squares)
 
     def per_move(self, values: Any) -> np.ndarray:
