@@ -125,3 +125,38 @@ def lattice(image):
 
     estimate = optimize.minimize(loss, np.zeros(2), tol=1e-3).x
     return _with_errors(estimate, approx_hess(estimate, loss))
+
+
+def ordinal_network_with_gaps(y, levels):
+    """The same as `ordinal_network`, from the likelihood of the cells that are not NaN."""
+    y = np.asarray(y, float)
+    states = np.indices([levels] * y.shape[1]).reshape(y.shape[1], -1).T
+    first, second = np.triu_indices(y.shape[1], 1)
+    at_level = (states[:, :, None] == np.arange(1, levels)).reshape(len(states), -1)
+    every = np.hstack([at_level, states[:, first] * states[:, second]]).astype(float)
+    numbers = np.arange(len(states)).reshape([levels] * y.shape[1])
+    agreeing = [numbers[tuple(slice(None) if np.isnan(v) else int(v) for v in row)] for row in y]
+    several = [own.ravel() for own in agreeing if own.size > 1]
+    observed = every[[own.item() for own in agreeing if own.size == 1]].sum(0)
+
+    def moments(theta, statistics):
+        log_q = statistics @ theta
+        chances = special.softmax(log_q)
+        mean = chances @ statistics
+        centred = statistics - mean
+        return special.logsumexp(log_q), mean, centred.T * chances @ centred
+
+    def parts(theta):
+        whole, given = moments(theta, every), [moments(theta, every[own]) for own in several]
+        value, slope, bend = (len(y) * whole[k] - sum(g[k] for g in given) for k in range(3))
+        return value - observed @ theta, slope - observed, bend
+
+    found = optimize.minimize(
+        lambda theta: parts(theta)[:2],
+        np.zeros(every.shape[1]),
+        jac=True,
+        hess=lambda theta: parts(theta)[2],
+        method="trust-exact",
+    )
+    assert found.jac @ np.linalg.solve(found.hess, found.jac) < 1e-6, "no maximum"
+    return _with_errors(found.x, found.hess)

@@ -57,7 +57,7 @@ def test_a_true_model_fails_at_the_stated_rate_despite_many_entries_and_ties():
 def test_one_bad_entry_or_many_slightly_bad_ones_are_found(entries, shift):
     values = np.random.default_rng(0).normal(size=(201, 500))
     values[0, :entries] += shift
-    assert not _verdicts({"s": Statistic(values, [""] * 500)}, 0.95)["passed"].item()
+    assert not _verdicts({"s": Statistic(values, [""] * 500)}, {}, 0.95)["passed"].item()
 
 
 def test_the_table_holds_known_values():
@@ -147,7 +147,7 @@ def test_fixed_totals_are_not_checked():
 def test_the_number_of_pairs_is_bounded():
     y = np.random.default_rng(0).integers(0, 2, (2, 20, 1000))
     node = model(dfd.Ising(), y[0], coupling=None).vars["y"].dist_node
-    pairs = standard_statistics(node, y)["association"]
+    pairs = standard_statistics(node, y, y[0] >= 0)["association"]
     assert len(pairs.labels) == pairs.values.shape[1] < 45_000
     expected = np.corrcoef(y[1, :, 998], y[1, :, 999])[0, 1]
     assert pairs.values[1, pairs.labels.index("998-999")] == pytest.approx(expected)

@@ -8,7 +8,7 @@ from helpers import ising_rows, model_of
 from scipy import special, stats
 
 import liesel_dfd as dfd
-from liesel_dfd._fit.compare import _Training
+from liesel_dfd._fit.folds import _Training
 
 COIN = np.repeat([[1], [0]], [8, 12], axis=0)
 
@@ -60,7 +60,7 @@ def test_a_fold_sees_its_own_rows_of_the_data_and_of_each_input():
     )
     model, rows = model_of(COIN, node), np.array([0, 3, 11, 19])
     training = _Training(node)
-    training.keep(rows)
+    training.leave_out(1 - np.isin(np.arange(training.whole.count), rows))
     assert training.model.log_lik == pytest.approx(-dfd.pointwise_loss(model)[rows].sum(), 1e-5)
 
 

@@ -11,25 +11,22 @@ import pandas as pd
 from scipy import stats
 
 from .._core.correction import Correction
-from .._estimation.basin import require_basin
 from .._estimation.cut import Cut, sampled_cut
 from .._estimation.known_curvature import keep_curvature
 from .._estimation.matrices import whitening
-from .._estimation.minima import ConvergenceError, exact_fit, moved_most, smoothed_fit
-from .._estimation.quasi_newton import Minimum
 from .._estimation.surface import MAX_HESSIAN_SIZE, MAX_HESSIAN_WORK, Sum, Surface
 from .._jax.arrays import unflatten
 from .._jax.memory import require_memory
 from .._jax.progress import progress
 from .._model.graph import evaluate
 from .._model.nodes import LossNode, loss_nodes
-from .axes import FULL_RANK, axes_of
+from .axes import axes_of
 from .bootstrap import bootstrap_temperature
-from .effects import Effect, effects_of, rows_for_each, without_scales
+from .effects import effects_of, rows_for_each, without_scales
 from .few_rows import needs_no_correction
-from .imputation import imputed
-from .lost_information import untold_combinations
-from .penalised import Penalised, penalised_fit
+from .free_fit import free_fit
+from .imputation import on_completions
+from .penalised import penalised_fit
 from .rare_counts import require_coverage
 from .stretch import stretched, stretched_hessian
 
@@ -196,13 +193,13 @@ def _calibrate_node(
                 f"One temperature cannot allow for the missing cells of {node.title}, which take "
                 "more from some parameters than from others. Use the default method."
             )
-        surface, untold = _on_completions(surface, effects, list(groups), check, seed)
+        surface, untold = on_completions(surface, effects, list(groups), check, seed)
     if effects:
-        start = None if node.loss.bounded else _free_fit(surface, False, check)[1]
+        start = None if node.loss.bounded else free_fit(surface, False, check)[1]
         marginal = penalised_fit(surface, effects, list(groups), start)
         x = best = marginal.x
     else:
-        marginal, (x, best, fit) = None, _free_fit(surface, method == "scalar", check)
+        marginal, (x, best, fit) = None, free_fit(surface, method == "scalar", check)
     if check:
         require_coverage(surface, best, seed)
     plain = replace(_plain_correction(node, cut, best), completions=surface.table.completions)
@@ -238,50 +235,6 @@ def _affordable_surface(node: LossNode, cut: Cut) -> Surface:
             f"{MAX_HESSIAN_WORK:.0e} for parameters x neighbours, here {surface.work:.1e}. {remedy}"
         )
     return surface
-
-
-def _on_completions(
-    surface: Surface, effects: list[Effect], groups: list[str], check: bool, seed: int
-) -> tuple[Surface, np.ndarray]:
-    """The surface with its missing cells imputed, and the combinations that nothing tells."""
-    size, bounded = surface.size, surface.node.loss.bounded
-    x = None if bounded else _free_fit(surface, False, check)[1]
-    pull = Penalised(Sum([], []), np.zeros((size, size)), np.zeros(size), np.zeros(size))
-    if effects:
-        marginal = penalised_fit(surface, effects, groups, x)
-        x, hessian, pull = marginal.x, marginal.hessian, marginal.objective
-    elif x is None:
-        x, hessian = smoothed_fit([surface], refine=False)
-    else:
-        hessian = surface.hessian(x, surface.own)
-    untold = untold_combinations(surface, x)
-    if len(untold):
-        # They stay at their starting values, where EM would let them drift.
-        stiff = (
-            100 * untold.T @ np.linalg.pinv(untold @ np.linalg.pinv(hessian) @ untold.T) @ untold
-        )
-        tilt = pull.tilt + stiff @ (pull.centre - surface.cut.start)
-        pull = replace(pull, penalty=pull.penalty + stiff, tilt=tilt)
-    return imputed(surface, x, hessian, pull, seed), untold
-
-
-def _free_fit(
-    surface: Surface, scalar: bool, check: bool
-) -> tuple[np.ndarray, np.ndarray, Minimum | None]:
-    """Where to take H and J; the minimum without priors, or its stand-in; and how it was found."""
-    node, cut = surface.node, surface.cut
-    start = smoothed_fit([surface], refine=node.loss.bounded)
-    needed = scalar or not node.loss.bounded
-    fit = exact_fit([surface], [1.0], start) if needed or surface.size <= FULL_RANK else None
-    if check and fit is not None:
-        require_basin([surface], start, fit)
-    if fit is not None and not fit.converged and needed:
-        raise ConvergenceError(
-            f"The loss of {node.title} has no minimum to calibrate at: it keeps falling along "
-            f"{moved_most(cut, start, fit.x)}. Use a bounded loss with the default method."
-        )
-    best = fit.x if fit is not None and fit.converged else start.x
-    return start.x if node.loss.bounded else best, best, fit
 
 
 def _plain_correction(node: LossNode, cut: Cut, x: np.ndarray) -> Correction:

@@ -7,19 +7,23 @@ draws new ones only while the estimate is far from where the old were drawn.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 
 from .._core.completions import Completions
+from .._core.energy import Inputs
 from .._estimation.matrices import whitening
-from .._estimation.minima import ConvergenceError, box_of, even_smoothing
+from .._estimation.minima import ConvergenceError, box_of, even_smoothing, smoothed_fit
 from .._estimation.quasi_newton import descend
 from .._estimation.surface import Sum, Surface
 from .._jax.program import compiled
 from .._jax.progress import counted
-from .penalised import Penalised
+from .._model.nodes import LossNode
+from .effects import Effect
+from .free_fit import free_fit
+from .lost_information import untold_combinations
+from .penalised import Penalised, penalised_fit
 
 # Completions are drawn until a row has 50 times the share that its emptiest column lacks, as in
 # the usual rule for multiple imputation. Their Monte Carlo error is part of J.
@@ -32,11 +36,11 @@ _SWEEPS, _ROUNDS, _STEPS = 20, 8, 60
 _FAR, _NEAR = 1.5, 0.03
 
 
-def imputed(
+def _iterated(
     surface: Surface, x: np.ndarray, hessian: np.ndarray, pull: Penalised, seed: int
 ) -> Surface:
     """The surface on completions, from its minimum x on placeholders. `pull` holds any penalty."""
-    node, cut, layout = surface.node, surface.cut, surface.table.layout
+    node, cut = surface.node, surface.cut
     seen, metric = node.observations, hessian + pull.penalty
     assert seen.gaps is not None
     gaps = seen.gaps & (seen.rows.mass() > 0)[:, None]
@@ -45,20 +49,28 @@ def imputed(
     )
     errors = np.linalg.norm(whitening(metric), axis=1) + np.finfo(float).tiny
     for number in counted(range(_ROUNDS), "Imputing", "rounds"):
-        if filled.drawn.any():
-            key = jax.random.fold_in(jax.random.key(seed), number)
-            position = {k: v.astype(cut.dtypes[k]) for k, v in cut.position(x).items()}
-
-            def draw(key: jax.Array, position: Any, filled: Completions = filled) -> Any:
-                inputs = node.input_values({**cut.held, **position})
-                return filled.draw(key, node.energy, layout, gaps, inputs, _SWEEPS)[0]
-
-            filled = filled.with_drawn(compiled(draw, key, position)(key, position))
+        key = jax.random.fold_in(jax.random.key(seed), number)
+        position = {k: v.astype(cut.dtypes[k]) for k, v in cut.position(x).items()}
+        filled = redrawn(filled, node, node.input_values({**cut.held, **position}), key)
         start, surface = x, Surface(node, cut, filled)
         x, surface = _expect_and_minimise(surface, x, metric, pull, errors)
         if not filled.drawn.any() or np.max(np.abs(x - start) / errors) < _FAR:
             break
     return surface
+
+
+def redrawn(filled: Completions, node: LossNode, inputs: Inputs, key: jax.Array) -> Completions:
+    """The completions, with those that are not listed drawn again at these inputs."""
+    if not filled.drawn.any():
+        return filled
+    seen, inputs = node.observations, dict(inputs)
+    layout, gaps = node.layout(seen.shape, seen.integer, inputs), seen.gaps
+    assert gaps is not None
+
+    def draw(key: jax.Array, inputs: Inputs) -> jax.Array:
+        return filled.draw(key, node.energy, layout, gaps, inputs, _SWEEPS)[0]
+
+    return filled.with_drawn(compiled(draw, key, inputs)(key, inputs))
 
 
 def _draws(gaps: np.ndarray, copies: np.ndarray) -> np.ndarray:
@@ -109,3 +121,28 @@ def _log_q(surface: Surface, x: np.ndarray) -> Callable[[np.ndarray], np.ndarray
             return np.asarray(program(x))
 
     return at
+
+
+def on_completions(
+    surface: Surface, effects: list[Effect], groups: list[str], check: bool, seed: int
+) -> tuple[Surface, np.ndarray]:
+    """The surface with its missing cells imputed, and the combinations that nothing tells."""
+    size, bounded = surface.size, surface.node.loss.bounded
+    x = None if bounded else free_fit(surface, False, check)[1]
+    pull = Penalised(Sum([], []), np.zeros((size, size)), np.zeros(size), np.zeros(size))
+    if effects:
+        marginal = penalised_fit(surface, effects, groups, x)
+        x, hessian, pull = marginal.x, marginal.hessian, marginal.objective
+    elif x is None:
+        x, hessian = smoothed_fit([surface], refine=False)
+    else:
+        hessian = surface.hessian(x, surface.own)
+    untold = untold_combinations(surface, x)
+    if len(untold):
+        # They stay at their starting values, where EM would let them drift.
+        stiff = (
+            100 * untold.T @ np.linalg.pinv(untold @ np.linalg.pinv(hessian) @ untold.T) @ untold
+        )
+        tilt = pull.tilt + stiff @ (pull.centre - surface.cut.start)
+        pull = replace(pull, penalty=pull.penalty + stiff, tilt=tilt)
+    return _iterated(surface, x, hessian, pull, seed), untold

@@ -1,8 +1,9 @@
 """`cross_validate`: compare models by their loss on held-out rows."""
 
-import warnings
 from collections.abc import Mapping
-from typing import Any, cast
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +11,17 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
-from .._calibration.calibrate import calibrate_nodes
+from .._calibration.imputation import redrawn
+from .._core.completions import Completions
 from .._core.loss_table import LossTable
+from .._core.rows import Rows
 from .._jax.program import compiled
-from .._jax.progress import progress
-from .._model.graph import evaluate, is_sampled, key_of, upstream
 from .._model.nodes import LossNode, loss_node_of
-from .._reports.draws import ConvergenceWarning
-from .fit import new_run, own_model
+from .fit import own_model
+from .folds import held_out
 from .result import Fit
-from .run import UNSOUND_RHAT
 
-# Monte Carlo error then adds about 1% to the cost that a parameter has in held-out loss.
-_CHAINS, _DRAWS = 2, 100
+_COMPLETIONS = 20
 
 
 def cross_validate(
@@ -36,12 +35,15 @@ def cross_validate(
     the log-ratios. A model without any prior is scored at its loss's minimum. The figures cannot
     be set beside another kind of loss.
 
+    Folds keep clusters whole, and means and standard errors allow for weights and clusters. With
+    missing cells, each seen cell is scored given the other seen cells of its row.
+
     Parameters
     ----------
     models
         By name: observed variables, models with one loss node, or their fits.
     folds
-        The number of folds, at most the number of rows.
+        The number of folds, at most the number of rows or clusters.
     seed
         For the split, which all models share, and for sampling.
 
@@ -68,27 +70,33 @@ def cross_validate(
     (first_name, first), *_ = nodes.items()
     for name, node in nodes.items():
         if node.observations.fingerprint != first.observations.fingerprint:
-            raise ValueError(f"{name!r} and {first_name!r} have different data or row orders.")
+            raise ValueError(
+                f"{name!r} and {first_name!r} have different data, row orders, weights or clusters."
+            )
         if (type(node), node.energy.space) != (type(first), first.energy.space):
             raise ValueError(
                 f"{name!r} has {type(node).__name__} on {node.energy.space!r}, but {first_name!r} "
                 f"has {type(first).__name__} on {first.energy.space!r}. Such losses are on "
                 "different scales: use one loss and one space for all."
             )
-    rows = len(first.observations.codes)
-    if not isinstance(folds, int) or not 2 <= folds <= rows:
-        raise ValueError(f"`folds` must be from 2 to the number of rows, {rows}; got {folds!r}.")
-    fold = np.random.default_rng(seed).permutation(rows) % folds
-    losses = pd.DataFrame({name: _held_out(name, node, fold, seed) for name, node in nodes.items()})
-    excess = losses.sub(losses[losses.mean().idxmin()], axis=0)
-    table = pd.DataFrame(
-        {
-            "held_out_loss": losses.mean(),
-            "std_error": losses.sem(),
-            "difference": excess.mean(),
-            "difference_std_error": excess.sem(),
-        }
-    )
+    seen = first.observations
+    if len(seen.incomplete) and not first.loss.conditional:
+        raise ValueError(
+            f"With missing cells, held-out rows are scored by each seen cell's probability, which "
+            f"{type(first).__name__} does not give. Use dfd.Pseudolikelihood."
+        )
+    found = {name: _held_out_losses(name, node, folds, seed) for name, node in nodes.items()}
+    losses = pd.DataFrame({name: loss for name, (loss, _) in found.items()})
+    rows = found[first_name][1]
+    means = rows.mass() @ losses.to_numpy() / rows.mass().sum()
+    excess = losses.sub(losses.iloc[:, means.argmin()], axis=0)
+    columns = {
+        "held_out_loss": means,
+        "std_error": _standard_errors(losses.to_numpy(), rows),
+        "difference": means - means.min(),
+        "difference_std_error": _standard_errors(excess.to_numpy(), rows),
+    }
+    table = pd.DataFrame(columns, losses.columns)
     title = f"{folds}-fold {type(first).__name__} loss per row"
     return table.sort_values("held_out_loss").rename_axis(columns=title)
 
@@ -99,86 +107,67 @@ def _in_a_model(target: lsl.Model | lsl.Var | Fit) -> lsl.Model | lsl.Var:
     return own_model(target) if isinstance(target, lsl.Var) and target.model is None else target
 
 
-def _held_out(name: str, node: LossNode, fold: np.ndarray, seed: int) -> np.ndarray:
-    """The loss of each row, under the posterior of the folds that it is not in."""
-    table = node.table()
-    training, losses, doubts = _Training(node), np.zeros(len(fold)), []
-    with progress(f"Cross-validating {name!r}", fold.max() + 1, "folds") as step:
-        # Folds of one size, and so of one compiled program, follow each other.
-        for step.done in range(fold.max() + 1):
-            held = fold == step.done
-            training.keep(np.flatnonzero(~held))
-            draws, doubt = training.draws(seed + step.done)
-            losses[held] = _predictive_loss(table, training.inputs, draws)[held]
-            doubts += [doubt] if doubt else []
-    if doubts:
-        message = f"The loss of {name!r} is in doubt: {len(doubts)} folds did not converge."
-        warnings.warn(f"{message} {doubts[0]}.", ConvergenceWarning, stacklevel=3)
-    return losses
+def _standard_errors(values: np.ndarray, rows: Rows) -> np.ndarray:
+    """Of the weighted mean of each column."""
+    mass = rows.mass()
+    residuals = values - mass @ values / mass.sum()
+    if rows.cluster is None:
+        units, squares = rows.copies @ (mass > 0), rows.mass(2) @ residuals**2
+    else:
+        sums = pd.DataFrame(mass[:, None] * residuals).groupby(rows.cluster).sum().to_numpy()
+        units, squares = len(sums), np.sum(sums**2, axis=0)
+    return np.sqrt(squares * units / (units - 1)) / mass.sum()
 
 
-def _take(values: Any, rows: Any) -> Any:
-    return jnp.asarray(values)[rows]
+def _held_out_losses(name: str, node: LossNode, folds: int, seed: int) -> tuple[np.ndarray, Rows]:
+    """The loss of each held-out row, once for each fold that holds it; and those rows."""
+    seen, parts = node.observations, []
+    for copies, draws in held_out(name, node, folds, seed):
+        held = np.flatnonzero(copies * seen.rows.each)
+        if len(seen.incomplete):
+            losses = _loss_of_seen_cells(node, draws, seed)
+        else:
+            losses = node.table().by_observation(_terms(node.table(), node, draws).sum(0))
+        parts.append((losses[held], held, copies[held]))
+    losses, held, copies = map(np.concatenate, zip(*parts, strict=True))
+    return losses, replace(seen.rows.take(held), frequencies=copies)
 
 
-class _Training:
-    """A copy of a model whose loss sees only some rows. All else in its graph stays whole."""
+def _loss_of_seen_cells(node: LossNode, draws: Mapping[str, np.ndarray], seed: int) -> np.ndarray:
+    """Minus the log of each seen cell's probability given its row's other seen cells, summed.
 
-    def __init__(self, node: LossNode) -> None:
-        model = self.model = own_model(node.model)
-        own = self.node = cast(LossNode, model.nodes[node.name])
-        if own.var is None or own.var.weak:
-            raise ValueError(f"The data of {node.title} are calculated, so they cannot be split.")
-        seen, self.y, self.inputs = node.observations, own.var.value, own.energy_inputs
-        self.rows = lsl.Value(np.arange(len(self.y)), _name=f"{node.name}_training_rows")
-        per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
-        taken = {k: lsl.Calc(_take, self.inputs[k], self.rows) for k in sorted(per_row)}
-        # A calibration has taken the place of any temperature, and each fold gets its own.
-        own.set_inputs(**{**(self.inputs if own.correction else own.kwinputs), **taken})
-
-    def keep(self, rows: np.ndarray) -> None:
-        self.model.auto_update = False
-        self.rows.value, self.model.vars[key_of(self.node)].value = rows, self.y[rows]
-        self.model.update().auto_update = True
-
-    def draws(self, seed: int) -> tuple[dict[str, np.ndarray], str]:
-        """Posterior draws along one axis; and what is wrong with them, if anything."""
-        above = {node.var for node in upstream(self.inputs.values()) if node.var}
-        if not any(map(is_sampled, above)):
-            estimate = calibrate_nodes([self.node], seed=seed).estimate
-            return {name: value[None] for name, value in estimate.items()}, ""
-        share = len(self.rows.value) / len(self.y)
-        run = new_run(own_model(self.model), seed, _CHAINS, "chains", None, _DRAWS, share)
-        run.until_enough(_DRAWS)
-        verdict = run.verdict()
-        assert run.chains is not None and verdict is not None
-        positions = run.chains.posterior().positions
-        draws = {k: v.reshape(-1, *v.shape[2:]) for k, v in positions.items()}
-        apart = f"R-hat is {verdict.rhat:.2f}" if verdict.rhat > UNSOUND_RHAT else ""
-        return draws, verdict.fault or apart
+    That probability is the harmonic mean of its full conditional over the row's completions.
+    """
+    seen, inputs = node.observations, node.input_values({k: v.mean(0) for k, v in draws.items()})
+    assert seen.gaps is not None
+    gaps = seen.gaps & (seen.rows.mass() > 0)[:, None]
+    filled = Completions.planned(node.energy.space, seen.codes, gaps, _COMPLETIONS)
+    filled = redrawn(filled, node, inputs, jax.random.key(seed))
+    log_q = compiled(partial(filled.log_q, node.energy, node.table().layout), inputs)(inputs)
+    filled = replace(filled, share=filled.shares(np.where(filled.drawn[filled.open], 0, log_q)))
+    table = node.table(filled=filled)
+    terms = np.minimum(_terms(table, node, draws), np.log(np.finfo(float).max) - 1)
+    return np.log(table.by_block(np.exp(terms))).sum(1, where=~gaps)
 
 
-def _predictive_loss(
-    table: LossTable, inputs: Mapping[str, lsl.Node], draws: Mapping[str, np.ndarray]
-) -> np.ndarray:
+def _terms(table: LossTable, node: LossNode, draws: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The loss of each block and unit, averaged over the draws as suits its kind."""
     count = len(next(iter(draws.values())))
 
-    def values(position: Any) -> dict[str, jax.Array]:
-        return {name: jnp.asarray(value) for name, value in evaluate(inputs, position).items()}
-
     def log_chances(position: Any) -> jax.Array:
-        terms = table.count_terms(values(position))
-        return -(table.loss.terms(*table.ratios(values(position))) if terms is None else terms)
+        inputs = node.input_values(position)
+        terms = table.count_terms(inputs)
+        return -(table.loss.terms(*table.ratios(inputs)) if terms is None else terms)
 
-    def losses(draws: Any) -> jax.Array:
+    def terms(draws: Any) -> jax.Array:
         first, rest = (jax.tree.map(lambda v, at=at: v[at], draws) for at in (0, slice(1, None)))
 
         def fold(add: Any, part: Any) -> jax.Array:
             return jax.lax.scan(lambda s, one: (add(s, part(one)), None), part(first), rest)[0]
 
         if table.loss.conditional:
-            return (np.log(count) - fold(jnp.logaddexp, log_chances)).sum(0)
-        ratios = fold(jnp.add, lambda position: table.ratios(values(position))[0])
-        return table.loss.terms(ratios / count, table.ratios(values(first))[1]).sum(0)
+            return np.log(count) - fold(jnp.logaddexp, log_chances)
+        ratios = fold(jnp.add, lambda position: table.ratios(node.input_values(position))[0])
+        return table.loss.terms(ratios / count, table.ratios(node.input_values(first))[1])
 
-    return table.by_observation(np.asarray(compiled(losses, dict(draws))(dict(draws)), float))
+    return np.asarray(compiled(terms, dict(draws))(dict(draws)), float)

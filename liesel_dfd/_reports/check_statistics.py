@@ -46,7 +46,8 @@ def kept_sites(node: LossNode) -> np.ndarray:
     return np.broadcast_to(active, int(np.prod(shape))).reshape(shape)
 
 
-def standard_statistics(node: LossNode, y: np.ndarray) -> dict[str, Statistic]:
+def standard_statistics(node: LossNode, y: np.ndarray, shown: np.ndarray) -> dict[str, Statistic]:
+    """They read only the cells that are `shown`, of shape (rows, sites)."""
     space, labels, kept = node.energy.space, site_labels(node), kept_sites(node)
     _, rows, sites = y.shape
     width = None if space.highest is None else int(np.max(space.highest)) + 1
@@ -58,81 +59,100 @@ def standard_statistics(node: LossNode, y: np.ndarray) -> dict[str, Statistic]:
     found: dict[str, Statistic] = {}
     # On a grid, all cells are pooled into one column.
     columns = y[..., kept.ravel()].reshape(len(y), -1, 1) if grid else y
+    cells = shown[:, kept.ravel()].reshape(-1, 1) if grid else shown
     names = Labels(("all cells",)) if grid else labels
-    step = 1 / columns.shape[1]
+    step, counts = 1 / columns.shape[1], np.maximum(cells.sum(0), 1)
+
+    def means(values: np.ndarray) -> np.ndarray:
+        return (values if cells.all() else values * cells).sum(-2) / counts
+
     if by_level and not binary:
-        found["margins"] = _level_shares(columns, names, space.highest)
+        found["margins"] = _level_shares(columns, cells, names, space.highest)
     else:
-        found["margins"] = Statistic(columns.mean(1), list(names.names), step)
+        found["margins"] = Statistic(means(columns), list(names.names), step)
     if not by_level and columns.shape[1] > 1:
-        spread = np.stack([one.std(0) for one in columns])
+        spread = np.sqrt([means((one - means(one)) ** 2) for one in columns])
         found["spread"] = Statistic(spread, list(names.names), step)
-        found["zeros"] = Statistic((columns == 0).mean(1), list(names.names), step)
+        found["zeros"] = Statistic(means(columns == 0), list(names.names), step)
     if grid:
-        found["association"] = _agreement(
-            y.reshape(len(y), rows, *kept.shape), kept, bool(periodic)
-        )
+        images, kept = y.reshape(len(y), rows, *kept.shape), kept & shown.reshape(-1, *kept.shape)
+        found["association"] = _agreement(images, kept, bool(periodic))
     elif sites > 1 and rows > 2:
-        found["association"] = _association(y, labels, width if unordered else None)
+        found["association"] = _association(y, shown, labels, width if unordered else None)
     if sites > 1 and not (grid or unordered or fixed_total):
-        found["row totals"] = _histogram(y.sum(2))
+        found["row totals"] = _histogram(y.sum(2, where=shown))
     if not by_level:
-        found["counts"] = _histogram(columns.reshape(len(y), -1))
+        found["counts"] = _histogram(columns[:, cells])
     return {name: statistic for name, statistic in found.items() if statistic.labels}
 
 
-def _level_shares(y: np.ndarray, labels: Labels, highest: Any) -> Statistic:
+def _level_shares(y: np.ndarray, shown: np.ndarray, labels: Labels, highest: Any) -> Statistic:
     shares, names = [], []
     for site, top in enumerate(np.broadcast_to(highest, y.shape[2])):
         levels = labels.levels[site] if labels.levels else ()
-        shares.append([np.bincount(one, minlength=top + 1) / len(one) for one in y[..., site]])
-        shown = [levels[k] if k < len(levels) else f"level {k}" for k in range(top + 1)]
-        names += [f"{labels.names[site]}, {level}" for level in shown]
+        sets = y[:, shown[:, site], site]
+        shares.append([np.bincount(one, minlength=top + 1) / max(len(one), 1) for one in sets])
+        spelled = [levels[k] if k < len(levels) else f"level {k}" for k in range(top + 1)]
+        names += [f"{labels.names[site]}, {level}" for level in spelled]
     return Statistic(np.concatenate(shares, axis=1), names, 1 / y.shape[1])
 
 
-def _correlations(y: np.ndarray) -> np.ndarray:
-    """Pearson's, with 0 for a constant column."""
-    centred = y - y.mean(0)
-    lengths = np.linalg.norm(centred, axis=0)
-    unit = centred / np.where(lengths > 0, lengths, 1)
-    return unit.T @ unit
+def _correlations(y: np.ndarray, shown: np.ndarray) -> np.ndarray:
+    """Pearson's, over the rows that show both columns, with 0 for a constant one."""
+    if shown.all():
+        centred = y - y.mean(0)
+        products = centred.T @ centred
+        squares = np.diag(products)[:, None]
+    else:
+        seen, values = shown.astype(float), (y - y[0]) * shown.astype(float)
+        count, sums = np.maximum(seen.T @ seen, 1), values.T @ seen
+        products = values.T @ values - sums * sums.T / count
+        squares = np.maximum((values**2).T @ seen - sums**2 / count, 0)
+    lengths = np.sqrt(squares * squares.T)
+    return products / np.where(lengths > 0, lengths, np.inf)
 
 
-def _cramers_v(y: np.ndarray, width: int) -> np.ndarray:
+def _cramers_v(y: np.ndarray, shown: np.ndarray, width: int) -> np.ndarray:
+    """With gaps, it shrinks by the share of rows that show both columns."""
     rows, sites = y.shape
-    holds = (y[..., None] == np.arange(width)).reshape(rows, -1)
+    holds = (y[..., None] == np.arange(width)) & shown[..., None]
     counts = holds.sum(0)
-    unit = (holds - counts / rows) / np.sqrt(np.maximum(counts, 1))
+    expected = shown[..., None] * counts / np.maximum(shown.sum(0), 1)[:, None]
+    unit = ((holds - expected) / np.sqrt(np.maximum(counts, 1))).reshape(rows, -1)
     phi_squared = ((unit.T @ unit) ** 2).reshape(sites, width, sites, width).sum((1, 3))
-    free = np.maximum((counts.reshape(sites, width) > 0).sum(1) - 1, 1)
+    free = np.maximum((counts > 0).sum(1) - 1, 1)
     return np.sqrt(phi_squared / np.minimum.outer(free, free))
 
 
-def _association(y: np.ndarray, labels: Labels, unordered_width: int | None) -> Statistic:
-    def matrix(one: np.ndarray) -> np.ndarray:
-        return _correlations(one) if unordered_width is None else _cramers_v(one, unordered_width)
+def _association(
+    y: np.ndarray, shown: np.ndarray, labels: Labels, unordered_width: int | None
+) -> Statistic:
+    def matrix(one: np.ndarray, shown: np.ndarray) -> np.ndarray:
+        if unordered_width is None:
+            return _correlations(one, shown)
+        return _cramers_v(one, shown, unordered_width)
 
     sites, values, names = y.shape[2], [], []
     run = max(2, _ALL_PAIRS_SITES**2 // sites)
     for start in range(0, sites, run):
         some = labels.names[start : start + run]
         upper = np.triu_indices(len(some), 1)
-        values.append([matrix(one)[upper] for one in y[..., start : start + run]])
+        part = slice(start, start + run)
+        values.append([matrix(one, shown[:, part])[upper] for one in y[..., part]])
         names += [f"{first}-{second}" for first, second in itertools.combinations(some, 2)]
     return Statistic(np.concatenate(values, axis=1), names, 1 / y.shape[1])
 
 
 def _agreement(images: np.ndarray, kept: np.ndarray, periodic: bool) -> Statistic:
     """The share of pairs of cells that hold the same value, by their offset."""
-    shares, (row, column) = {}, np.indices(kept.shape)
+    shares, (row, column) = {}, np.indices(kept.shape[1:])
     for name, (down, across) in _GRID_STEPS.items():
-        both = kept & np.roll(kept, (down, across), (0, 1))
+        both = kept & np.roll(kept, (down, across), (1, 2))
         if not periodic:
-            both &= (row >= down) & (column >= across) & (column - across < kept.shape[1])
+            both &= (row >= down) & (column >= across) & (column - across < kept.shape[2])
         if both.any():
             equal = (one == np.roll(one, (down, across), (1, 2)) for one in images)
-            shares[name] = [one[:, both].mean() for one in equal]
+            shares[name] = [one[both].mean() for one in equal]
     return Statistic(np.array(list(shares.values())).T, list(shares), 1 / images[0].size)
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 
 from .._model.labels import site_labels
 from .._model.nodes import loss_node_of
+from .check_rows import by_weight, completed_codes, design_factors
 from .check_statistics import Statistic, kept_sites, own_statistic, standard_statistics
 from .draws import doubt_about, takes_fit
 from .posterior import Posterior, tails
@@ -100,6 +101,10 @@ def predictive_check(
     A pass is weak evidence where the model has a parameter for each entry, as `Ising` has for
     margins and association. Row totals, and statistics of your own, then say more.
 
+    Missing cells are left out of the replicates too, and a statistic fails only if it also fails
+    on the completed data. Rows are repeated in proportion to their frequencies and weights. With
+    clusters, the p-values allow for each statistic's design effect.
+
     Parameters
     ----------
     target, results
@@ -108,7 +113,8 @@ def predictive_check(
         A whole number or a PRNG key.
     statistics
         Further functions, by name. Each takes codes in the shape of the data, with 0 in masked
-        cells, and returns a number, an array, or labelled numbers as a dict or series.
+        cells and NaN in missing ones, and returns a number, an array, or labelled numbers as a
+        dict or series.
     draws
         The number of replicated data sets.
     level
@@ -138,19 +144,39 @@ def predictive_check(
         )
     node, posterior = loss_node_of(target), Posterior(target, results)
     posterior.require(node.energy_inputs.values(), "A predictive check")
-    seen = node.observations
-    data = seen.codes.reshape(1, *seen.shape).astype(np.int32)
-    for name, function in statistics.items():
-        # So that a faulty function fails before the long part.
-        own_statistic(name, function, data, site_labels(node))
-    y = np.concatenate([data, simulate(target, posterior.draws, seed=seed, draws=draws)])
-    y *= kept_sites(node)
-    found = standard_statistics(node, y.reshape(len(y), *seen.codes.shape))
-    for name, function in statistics.items():
-        found[str(name)] = own_statistic(name, function, y, site_labels(node))
+    seen, rng = node.observations, np.random.default_rng(0)
+    chosen = by_weight(seen.rows)
+    source = seen.rows.repeated()[chosen]
+    everything = np.ones((len(source), seen.codes.shape[1]), bool)
+    shown = everything if seen.gaps is None else ~seen.gaps[source]
+
+    def own(y: np.ndarray, shown: np.ndarray) -> dict[str, Statistic]:
+        y = y if shown.all() else np.where(shown, y, np.nan)
+        y, labels = y.reshape(len(y), -1, *seen.site_shape), site_labels(node)
+        return {str(k): own_statistic(k, function, y, labels) for k, function in statistics.items()}
+
+    def measure(y: np.ndarray, shown: np.ndarray = everything) -> dict[str, Statistic]:
+        return standard_statistics(node, y, shown) | own(y, shown)
+
+    data = seen.codes[source].astype(float if seen.codes.dtype.kind == "f" else np.int32)
+    # So that a faulty function fails before the long part.
+    own(data[None], shown)
+    y = simulate(target, posterior.draws, seed=seed, draws=draws).reshape(draws, -1, data.shape[1])
+    y = np.concatenate([data[None], y[:, chosen]]) * kept_sites(node).ravel()
+    found, factors = measure(y, shown), {}
+    if (filled := completed_codes(node, rng)) is not None:
+        y[0] = filled[source]
+    if seen.rows.cluster is not None:
+        factors = design_factors(measure, y[0], seen.rows.cluster[source], rng)
+    verdicts = _verdicts(found, factors, level)
+    if filled is not None:
+        # Where gaps depend on the answers, the seen cells differ from replicates of a true model.
+        again = _verdicts(measure(y), factors, level).reindex(verdicts.index)
+        verdicts["p_value"] = np.fmax(verdicts["p_value"], again["p_value"])
+        verdicts["passed"] |= again["passed"].eq(True)
     tables = {name: _entries(statistic, ends) for name, statistic in found.items()}
     return PredictiveCheck(
-        _verdicts(found, level),
+        verdicts,
         pd.concat(tables, names=["statistic", "label"]),
         {name: statistic.values[0] for name, statistic in found.items()},
         {name: statistic.values[1:] for name, statistic in found.items()},
@@ -176,7 +202,7 @@ def _standardised(values: np.ndarray, step: float = 0.0) -> np.ndarray:
     return np.where(varies, values - values.mean(0), 0) / np.where(varies, scale, 1)
 
 
-def _verdicts(found: dict[str, Statistic], level: float) -> pd.DataFrame:
+def _verdicts(found: dict[str, Statistic], factors: dict[str, float], level: float) -> pd.DataFrame:
     """A Monte Carlo test on the largest discrepancy, as in Westfall and Young's max-T method.
 
     Every data set, observed or not, is scored in the same way. So the rank of the observed one
@@ -184,8 +210,12 @@ def _verdicts(found: dict[str, Statistic], level: float) -> pd.DataFrame:
     """
     scores, worst = {}, []
     for name, statistic in found.items():
+        values = statistic.values.copy()
+        if name in factors:
+            # Replicates have independent rows, so they vary less than clustered data do.
+            values[0] += (values[1:].mean(0) - values[0]) * (1 - 1 / factors[name])
         # Without the step, one row in a nearly empty bin would outweigh any real misfit.
-        size = np.abs(_standardised(statistic.values, statistic.step))
+        size = np.abs(_standardised(values, statistic.step))
         # The largest finds one bad entry, and the root mean square many slightly bad ones.
         discrepancies = np.stack([size.max(1), np.sqrt((size**2).mean(1))], axis=1)
         scores[name] = _standardised(discrepancies).max(1)

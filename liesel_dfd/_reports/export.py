@@ -86,7 +86,7 @@ def to_arviz(
             for name, value in posterior.variables(variables).items()
         },
         "observed_data": {
-            key_of(node): dimensions.data(node, node.observations.codes, {}) for node in nodes
+            key_of(node): dimensions.data(node, _with_gaps(node), {}) for node in nodes
         },
     }
     # Of a model with other data too, a part of the likelihood would pass for the whole.
@@ -124,6 +124,13 @@ def to_arviz(
 def _without_slashes(data: "xr.Dataset") -> "xr.Dataset":
     """A tree reads a slash in a name as a path, so the look-alike division slash replaces it."""
     return data.rename({k: str(k).replace("/", "∕") for k in data.variables if "/" in str(k)})
+
+
+def _with_gaps(node: LossNode) -> np.ndarray:
+    """The data, with rows repeated by their frequencies, as those of `simulate` are."""
+    seen = node.observations
+    codes = seen.codes if seen.gaps is None else np.where(seen.gaps, np.nan, seen.codes)
+    return codes[seen.rows.repeated()]
 
 
 def _is_likelihood(node: LossNode) -> bool:
@@ -178,8 +185,9 @@ class _Dimensions:
 
     def data(self, node: LossNode, y: np.ndarray, leading: dict[str, np.ndarray]) -> "xr.DataArray":
         """Data sets of a node, with NaN in masked cells."""
-        shape, kept = node.observations.shape, kept_sites(node)
-        y = y.reshape(*map(len, leading.values()), *shape).astype(np.int32, copy=False)
+        shape, kept = (-1, *node.observations.site_shape), kept_sites(node)
+        y = y.reshape(*map(len, leading.values()), *shape)
+        y = y if y.dtype.kind == "f" else y.astype(np.int32, copy=False)
         y = y if kept.all() else np.where(kept, y, np.nan).astype(np.float32)
         axes = [None, list(site_labels(node).names)] if len(shape) == 2 else None
         return self.array(key_of(node), y, axes, leading)

@@ -28,7 +28,7 @@ def pointwise_loss(
 
     Returns
     -------
-    Shape ``(*leading axes, rows)``.
+    Shape ``(*leading axes, rows)``. It is not weighted, and is NaN for an incomplete row.
 
     Examples
     --------
@@ -46,4 +46,7 @@ def pointwise_loss(
         return jax.lax.map(lambda position: table.losses(node.input_values(position)), draws)
 
     units = np.asarray(compiled(losses, draws)(draws))
-    return table.by_observation(units.T).T.astype(units.dtype).reshape(*leading, -1)
+    by_row = table.by_observation(units.T).T.astype(units.dtype)
+    if (gaps := node.observations.gaps) is not None:
+        by_row[:, gaps.any(1)] = np.nan
+    return by_row.reshape(*leading, -1)

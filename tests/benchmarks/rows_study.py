@@ -1,6 +1,6 @@
 """Do 95% intervals cover with missing cells, clusters and sampling weights?
 
-    python tests/benchmarks/rows_study.py [DESIGN ...] [--kinds binary ordinal] [--sets 200] [--mcmc]
+    python tests/benchmarks/rows_study.py [DESIGN ...] [--kinds binary] [--sets 200] [--mcmc]
 
 Data come from enumeration. Intervals are the calibration's normal approximation times the default
 priors, or with --mcmc quantiles from `fit`. `plain` is the same analysis with incomplete rows
