@@ -90,9 +90,9 @@ def ours(path):
 def peer_run(path, rscript, draws, warmup):
     written, cores = path.with_name("indicators.csv"), os.process_cpu_count()
     command = [*rscript, PEER, *map(str, (path, draws, warmup, cores, written))]
-    seconds = float(output_of(command).split()[-1])
+    seconds, cpu_seconds = map(float, output_of(command).split()[-2:])
     indicators = pd.read_csv(written).to_numpy().reshape(CHAINS, draws, -1)
-    run = {"seconds": seconds, **precision(indicators)}
+    run = {"seconds": seconds, "cpu_seconds": cpu_seconds, **precision(indicators)}
     print("  bgms run:", run, flush=True)
     return run
 
