@@ -50,7 +50,7 @@ def test_repeated_sites_carry_no_more_information():
 def test_the_hierarchical_posterior_matches_exact_bayes():
     model = coin_model()
     assert list(dfd.calibrate(model).estimate) == ["alpha"]
-    draws = fit(model)
+    draws = fit(model, posterior=3000)
     # The published posterior under the exact likelihood.
     for value, (mean, sd) in [
         (draws["sigma"], (0.92, 0.29)),
@@ -99,7 +99,7 @@ def test_a_hierarchy_that_has_no_variable_of_its_own(where):
         )
     model = model_of(y, node)
     assert np.isinf(dfd.calibrate(model).std_error["sigma"])
-    draws = fit(model, posterior=300)
+    draws = fit(model)
     effects = draws["mu"][..., None] + draws["sigma"][..., None] * draws["z"]
     np.testing.assert_allclose(effects.std((0, 1)), binomial_error(y.reshape(-1, 4)), rtol=0.15)
 
@@ -140,7 +140,7 @@ def test_many_small_groups_keep_their_variance_component():
     field = lsl.Var.new_calc(lambda u: u[group, None], effect)
     model = model_of(y[:, None], dfd.Pseudolikelihood(dfd.Ising(), field=field))
     dfd.calibrate(model)
-    draws = fit(model, num_chains=2, adaptation=200, posterior=600)["sd"]
+    draws = fit(model, num_chains=2, adaptation=200, posterior=3000)["sd"]
     assert draws.mean() == pytest.approx(
         np.average(sds, weights=density), abs=0.2 * float(draws.std())
     )

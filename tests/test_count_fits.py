@@ -23,7 +23,7 @@ def cmp_rows(rng, mean, dispersion, rows):
 
 
 def fitted(y, family=None, **options):
-    fit = dfd.fit(dfd.response(family or dfd.CMP(), y, **options), seed=1)
+    fit = dfd.fit(dfd.response(family or dfd.CMP(), y, **options), seed=1, ess=1000)
     assert fit.converged
     return fit, dfd.summary(fit)
 

@@ -86,7 +86,7 @@ def test_stock_kernels_run_and_adapt():
         gs.NUTSKernel, {"initial_step_size": 1.0}, jitter_dist=tfd.Normal(0.0, 1.0)
     )
     narrow.inference = gs.MCMCSpec(gs.IWLSKernel)
-    results = run(lsl.Model([wide, narrow]), store_kernel_states=True)
+    results = run(lsl.Model([wide, narrow]), posterior=3000, store_kernel_states=True)
     draws = results.get_posterior_samples()
     assert draws["wide"].std() == pytest.approx(30, rel=0.1)
     assert draws["narrow"].std() == pytest.approx(0.5, rel=0.1)
@@ -105,7 +105,7 @@ def test_the_builder_takes_a_state_for_each_chain_and_further_epochs():
     builder.add_adaptation(300)
     engine = builder.build()
     engine.sample_all_epochs()
-    engine.append_epoch(gs.EpochConfig(gs.EpochType.POSTERIOR, 500, 1, None))
+    engine.append_epoch(gs.EpochConfig(gs.EpochType.POSTERIOR, 3000, 1, None))
     engine.sample_all_epochs()
     cool, hot = engine.get_results().get_posterior_samples()["alpha"].std(1).mean(1)
     assert cool / hot == pytest.approx(2, rel=0.12)
@@ -136,7 +136,7 @@ def test_a_request_for_coarse_matrix_products_does_not_reach_the_posterior():
             model = build("network", y, 0.05)
             position = {"coupling": np.linspace(-0.1, 0.1, 120, dtype=np.float32)}
             program = jax.jit(lambda p: model.update_state(p)["_model_log_lik"].value)
-            draws = fit(model, num_chains=2, adaptation=60, posterior=20)["coupling"]
+            draws = fit(model, num_chains=2, adaptation=60, posterior=50)["coupling"]
             return program.lower(position).as_text(), draws
 
     (code, coarse), (_, exact) = at("bfloat16"), at("highest")

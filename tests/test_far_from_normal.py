@@ -10,6 +10,7 @@ import pytest
 from helpers import coin_flips, coin_model, fit, ising_rows, model_of, normal, shared
 from jax.flatten_util import ravel_pytree
 from numpyro.diagnostics import effective_sample_size
+from scipy import stats
 from workloads import build
 
 import liesel_dfd as dfd
@@ -87,7 +88,8 @@ def test_quantiles_agree_with_plain_nuts(make):
     model = make()
     ours = fit(model, adaptation=300, posterior=2000)
     ours = {k: v for k, v in ours.items() if model.vars[k].strong}
-    plain = plain_nuts(model, {k: jnp.asarray(v[0, 0]) for k, v in ours.items()}, 4000)
+    start = {k: jnp.asarray(v[0, 0]) for k, v in ours.items()}
+    plain = plain_nuts(model, start, 16_000 if make is funnel else 4000)
     ours, plain = (
         np.concatenate([side[k].reshape(*side[k].shape[:2], -1) for k in sorted(ours)], 2)
         for side in (ours, plain)
@@ -95,7 +97,10 @@ def test_quantiles_agree_with_plain_nuts(make):
     cuts = np.quantile(np.concatenate([*ours, *plain]), [0.05, 0.5, 0.95], axis=0)
     (a, noise), (b, more) = (moments(1.0 * (side[:, :, None] < cuts)) for side in (ours, plain))
     scores = (a - b) / np.sqrt(noise + more)
-    assert np.abs(scores).max() < 4.5 and np.mean(scores**2) < 1.7
+    # A parameter's three quantiles err together, so they count as one degree of freedom.
+    size = cuts.shape[1]
+    assert np.abs(scores).max() < stats.norm.isf(1e-4 / scores.size)
+    assert np.mean(scores**2) < stats.chi2(size).isf(1e-4) / size
     assert np.abs(a - b).max() < 0.06
 
 

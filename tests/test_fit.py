@@ -68,7 +68,7 @@ def interrupt_at(monkeypatch, call, error=KeyboardInterrupt):
 @pytest.fixture(scope="module")
 def network():
     model = lsl.Model([dfd.response(dfd.Ising(), FRAME)])
-    return model, dfd.fit(model, seed=1)
+    return model, dfd.fit(model, seed=1, ess=2000)
 
 
 @pytest.mark.parametrize("length", [8, 9, 101, 400])
@@ -115,7 +115,7 @@ def test_a_temperature_and_a_kernel_of_the_user_are_kept():
     flips = lsl.Var.new_obs(ROWS[:20, 0], lsl.Dist(tfd.Bernoulli, probs=p), name="flips")
     cool = dfd.response(dfd.Ising(), ROWS[:, :1], temperature=0.25, name="cool")
     plain = dfd.response(dfd.Ising(), ROWS[:, :1], name="plain")
-    fit = dfd.fit([flips, cool, plain], seed=1, ess=1500)
+    fit = dfd.fit([flips, cool, plain], seed=1, ess=4000)
     assert p.model is None and list(fit.calibration.temperatures) == ["plain"]
     sd = dfd.summary(fit)["sd"].droplevel(1)
     heads = ROWS[:20, 0].sum()

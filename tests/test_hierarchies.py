@@ -14,8 +14,8 @@ from scipy.special import expit, logsumexp
 import liesel_dfd as dfd
 
 
-def draws_of(target, ess=400):
-    fit = dfd.fit(target, seed=1, ess=ess, show_progress=False)
+def draws_of(target):
+    fit = dfd.fit(target, seed=1, ess=1000, show_progress=False)
     return jax.device_get(fit.results.get_posterior_samples())
 
 
@@ -52,7 +52,6 @@ def test_a_likelihood_with_small_groups_is_left_exact(rows):
     assert model.log_lik == pytest.approx(stats.poisson.logpmf(y, mean).sum(), rel=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_a_wrong_likelihood_with_larger_groups_is_widened():
     rng, group = np.random.default_rng(0), np.arange(800) % 40
@@ -108,7 +107,6 @@ def test_ten_rows_suffice_for_an_effect_at_each_site():
     assert np.isfinite(dfd.calibrate(model_of(y, node)).std_error["coupling"]).all()
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_a_slope_at_its_bound_does_not_drag_the_others():
     """The other slope's posterior is that of the fit without the bounded one."""

@@ -32,7 +32,7 @@ def parameter(name, start, *prior):
 
 @pytest.mark.parametrize("temperature", slow_except(PUBLISHED, 0.1))
 def test_coins_match_the_published_posterior(temperature):
-    draws = fit(coin_model(temperature=temperature))
+    draws = fit(coin_model(temperature=temperature), posterior=4000)
     values = draws["sigma"], draws["mu"], draws["z"][..., 0]
     for value, (mean, sd) in zip(values, PUBLISHED[temperature], strict=True):
         assert value.mean() == pytest.approx(mean, abs=3 * sd / np.sqrt(200))
@@ -69,7 +69,7 @@ def test_constrained_parameters_keep_their_names_and_distributions():
         parameter("left", -1.0, tfd.TruncatedNormal, 0.0, 1.0, -np.inf, 0.0),
         logged,
     ]
-    draws = fit(lsl.Model(variables))
+    draws = fit(lsl.Model(variables), posterior=4000)
     means = {
         "small": 1e-3,
         "share": 0.25,
@@ -97,7 +97,7 @@ def test_a_simplex_can_feed_a_loss():
 def test_a_centred_funnel_is_explored_to_its_neck():
     log_scale = normal("log_scale", scale=1.5)
     x = parameter("x", np.zeros(9), tfd.Normal, 0.0, lsl.Var.new_calc(jax.numpy.exp, log_scale))
-    draws = fit(lsl.Model([x]))["log_scale"]
+    draws = fit(lsl.Model([x]), posterior=4000)["log_scale"]
     np.testing.assert_allclose(np.quantile(draws, [0.025, 0.5, 0.975]), [-2.94, 0, 2.94], atol=0.3)
 
 
@@ -159,7 +159,7 @@ def test_a_gibbs_variance_beside_the_loss_matches_nuts():
             dfd.attach_conjugate_gibbs(variance)
             with pytest.raises(ValueError, match="alpha"):
                 dfd.attach_conjugate_gibbs(alpha)
-        return fit(model)["variance"]
+        return fit(model, posterior=4000)["variance"]
 
     assert variance_draws(True).mean() == pytest.approx(variance_draws(False).mean(), rel=0.05)
 
@@ -168,7 +168,7 @@ def test_a_gibbs_variance_beside_the_loss_matches_nuts():
 def test_a_million_rows_are_as_accurate_in_float32():
     y = np.random.default_rng(0).binomial(1, np.linspace(0.2, 0.7, 10), (10**6, 10))
     node = dfd.Pseudolikelihood(dfd.Ising(), temperature=1.0, field=normal("field", 10))
-    draws, share = fit(model_of(y, node))["field"].astype(float), y.mean(0)
+    draws, share = fit(model_of(y, node), posterior=2000)["field"].astype(float), y.mean(0)
     error = (len(y) * share * (1 - share)) ** -0.5
     assert np.all(np.abs(draws.mean((0, 1)) - np.log(share / (1 - share))) < 0.1 * error)
     np.testing.assert_allclose(draws.std((0, 1)), error, rtol=0.07)

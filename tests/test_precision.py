@@ -52,7 +52,7 @@ def test_the_posterior_is_the_normal_limit_that_float64_gives(make, engine):
     limit = dfd.calibrate(model)
     log_prob = model.log_prob
     dfd.attach_nuts(model, max_treedepth=5)
-    results = run(model, engine, adaptation=200, posterior=400)
+    results = run(model, engine, adaptation=200, posterior=800)
     draws = jax.device_get(results.get_posterior_samples())
     for name, error in limit.std_error.items():
         scores = (draws[name] - limit.estimate[name]) / error

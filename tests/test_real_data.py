@@ -4,6 +4,7 @@ The cases that call `shared` add data sets that no package holds, and skip witho
 """
 
 import exact
+import jax
 import liesel.goose as gs
 import liesel.model as lsl
 import numpy as np
@@ -22,9 +23,11 @@ def slow(*values, id):
     return pytest.param(*values, id=id, marks=pytest.mark.slow)
 
 
-def calibrated_fit(model):
-    dfd.calibrate(model)
-    return fit(model)
+def calibrated_fit(model, ess=3000):
+    """By default, precise enough that Monte Carlo error moves no sd by 5%."""
+    found = dfd.fit(model, seed=1, ess=ess, show_progress=False)
+    assert found.converged
+    return jax.device_get(found.results.get_posterior_samples())
 
 
 def response_fit(family, data, **options):
@@ -78,7 +81,7 @@ def test_counts_through_stock_goose_match_quadrature(load):
     means = np.sum(weights * grid, (1, 2))
     sds = np.sqrt(np.sum(weights * grid**2, (1, 2)) - means**2)
 
-    draws = fit(build("sales", y, 1.64, family=False), engine=gs.LieselMCMC)
+    draws = fit(build("sales", y, 1.64, family=False), engine=gs.LieselMCMC, posterior=3000)
     distance, ratio = beside((means, sds), draws, "rate", "dispersion")
     assert distance.max() < 0.15
     np.testing.assert_allclose(ratio, 1, rtol=0.1)
@@ -196,6 +199,7 @@ def mutations():
     ids=["goals", "genres", "brca_10", "leukaemia"],
 )
 def test_networks_converge_on_default_settings(make):
-    rhat = worst_rhat(calibrated_fit(lsl.Model([make()])))
-    print("R-hat", rhat)
-    assert rhat < 1.01
+    """Within a third of the default limit, and by ArviZ's own R-hat."""
+    draws = calibrated_fit(make(), ess=400)
+    assert worst_rhat(draws) <= 1.01
+    assert next(iter(draws.values())).shape[1] < 3000

@@ -80,7 +80,7 @@ def test_a_slope_is_selected_in_any_unit():
     inclusion = []
     for unit in (1, 1e4):
         response = dfd.response(dfd.CMP(), y, covariates=unit * (x + 5), slopes=dfd.spike_and_slab)
-        result = dfd.fit(response, seed=1, show_progress=False)
+        result = dfd.fit(response, seed=1, ess=4000, show_progress=False)
         assert result.converged
         inclusion.append(dfd.summary(result).loc["slopes", "inclusion"].to_numpy())
     np.testing.assert_allclose(inclusion, [[1, 0, 0]] * 2, atol=0.1)
@@ -119,7 +119,7 @@ def test_burden_explains_away_the_edges():
     def edges(**options):
         model = lsl.Model([dfd.response(dfd.Ising(), y, coupling=dfd.spike_and_slab, **options)])
         dfd.calibrate(model)
-        draws = fit(model, num_chains=2, adaptation=200, posterior=300)
+        draws = fit(model, num_chains=2, adaptation=200, posterior=2000)
         return np.sum(draws["coupling_included"].mean((0, 1)) > 0.5)
 
     without, with_burden = edges(), edges(covariates={"burden": burden})
@@ -185,7 +185,7 @@ def test_rare_genres_give_a_network_with_the_known_pairs():
         [dfd.response(dfd.Ising(), public_data.genres(), coupling=dfd.spike_and_slab)]
     )
     dfd.calibrate(model)
-    edges = dfd.edges(model, fit(model, num_chains=2, adaptation=300, posterior=300))
+    edges = dfd.edges(model, fit(model, num_chains=2, adaptation=300, posterior=1500))
     selected = edges.query("selected")
     print(selected[["mean", "inclusion"]])
     assert 0 < len(selected) < len(edges)
