@@ -38,7 +38,8 @@ class Completions:
     def planned(cls, space: Space, y: np.ndarray, gaps: np.ndarray, draws: Any) -> "Completions":
         """With equal shares. Those to be drawn, `draws` to a row, start as copies of the row."""
         highest = np.asarray(np.inf if space.highest is None else space.highest, float)
-        sizes = np.where(gaps, np.where(np.isnan(highest), np.inf, highest) + 1, 1)
+        real = np.isin(range(y.shape[1]), space.continuous)
+        sizes = np.where(gaps, np.where(real, np.inf, highest) + 1, 1)
         with np.errstate(over="ignore"):
             states = sizes.prod(1)
         listed = states <= _RATHER_LIST * np.asarray(draws)

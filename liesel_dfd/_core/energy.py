@@ -12,6 +12,7 @@ import numpy as np
 from .._jax.arrays import AnyArray
 from .._jax.batches import map_in_batches
 from .count_sums import conditional_terms
+from .mixed_space import Mixed
 from .spaces import Labels, Space
 
 type Inputs = Mapping[str, AnyArray]
@@ -153,6 +154,16 @@ class Energy:
         here, there = at_neighbours(log_q, self.space, y, shift, blocks)
         return there - here
 
+    def normal_conditionals(
+        self, y: jax.Array, blocks: AnyArray, inputs: Inputs, layout: Layout
+    ) -> tuple[jax.Array, jax.Array]:
+        """The mean and sd of continuous sites given the others, each of shape (blocks, rows)."""
+        assert isinstance(self.space, Mixed)
+        step = jnp.asarray(self.space.scales, y.dtype)[blocks, None]
+        up, down = self.log_ratios(y, jnp.stack([step, -step]), blocks, inputs, layout)
+        variance = -1 / (up + down)
+        return y[blocks] + step * variance * (up - down) / 2, step * jnp.sqrt(variance)
+
     def count_terms(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
         """Minus the log of each site's full conditional on `Counts`, for y (sites, rows)."""
         layout, shared = layout._replace(unit_steps=False), layout.sites == 1 and not layout.per_row
@@ -200,6 +211,10 @@ class Energy:
         """A label for each position along each axis of an input; empty if there are none."""
         names = list(labels.names)
         return [names] * len(shape) if shape and set(shape) == {len(names)} else []
+
+    def identified(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Values of an input, along a last axis, less any part that changes nothing."""
+        return values
 
 
 def at_neighbours(

@@ -9,8 +9,10 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._jax.arrays import AnyArray
+from .mixed_space import Mixed
 from .spaces import Moves, Space
 
 
@@ -63,6 +65,11 @@ class Loss:
     """Whether its terms are the energy's `count_terms`, and no function of its log-ratios."""
 
     def on(self, space: Space) -> "Loss":
+        if space.continuous:
+            raise ValueError(
+                "A continuous column has no neighbouring values, which dfd.DFD and "
+                "dfd.LogisticRatio compare. Use dfd.Pseudolikelihood."
+            )
         return self
 
     def moves(self, space: Space, y: AnyArray, width: int) -> Moves:
@@ -110,6 +117,8 @@ class ConditionalLoss(Loss):
     conditional: ClassVar[bool] = True
 
     def on(self, space: Space) -> Loss:
+        if isinstance(space, Mixed) and space.continuous:
+            return MixedConditionalLoss(space)
         return CountConditionalLoss() if space.endless else self
 
     def terms(self, ratios: jax.Array, moves: Moves) -> jax.Array:
@@ -123,6 +132,33 @@ class ConditionalLoss(Loss):
     def score_moments(self, ratios: jax.Array, moves: Moves) -> tuple[jax.Array, jax.Array]:
         chance = jnp.exp(ratios - self.terms(ratios, moves))
         return _bernoulli_moments(jnp.where(moves.valid, chance, 0))
+
+
+@dataclass(frozen=True)
+class MixedConditionalLoss(ConditionalLoss):
+    """The same with continuous sites, whose log q is a parabola through their first two moves."""
+
+    space: Mixed
+
+    def _parabolas(self, ratios: jax.Array) -> tuple[np.ndarray, jax.Array, jax.Array]:
+        """The continuous sites, and their slopes and precisions with a move as the unit."""
+        sites = np.array(self.space.continuous)
+        up, down = ratios[:2, sites]
+        return sites, (up - down) / 2, -(up + down)
+
+    def terms(self, ratios: jax.Array, moves: Moves) -> jax.Array:
+        sites, slope, precision = self._parabolas(ratios)
+        constant = np.log(np.sqrt(2 * np.pi) * self.space.steps[sites, None]).astype(ratios.dtype)
+        normal = (slope**2 / precision - jnp.log(precision)) / 2 + constant
+        return super().terms(ratios, moves).at[sites].set(normal)
+
+    def score_moments(self, ratios: jax.Array, moves: Moves) -> tuple[jax.Array, jax.Array]:
+        sites, _, precision = self._parabolas(ratios)
+        second, fourth = ConditionalLoss().score_moments(ratios, moves)
+        # The two moves share the moments of a normal residual.
+        return second.at[:2, sites].set(0.5 / precision), fourth.at[:2, sites].set(
+            1.5 / precision**2
+        )
 
 
 @dataclass(frozen=True)

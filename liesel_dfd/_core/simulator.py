@@ -15,6 +15,7 @@ from .._jax.arrays import AnyArray, as_key, float_type
 from .._jax.program import compiled
 from .._jax.progress import Step, progress
 from .energy import ALL, Energy, Inputs, Layout
+from .normal_sites import Collapsed
 from .spaces import MAX_COUNT, along_moves
 
 MAX_LISTED_STATES = 2**18
@@ -44,7 +45,8 @@ def raise_unless_ok(status: AnyArray) -> None:
         raise SimulationError(
             f"The model has no normaliser at {which}: q is not finite, or does not fall as counts "
             "grow, so there is no distribution to draw from. A dispersion must be positive, or 0 "
-            f"with a rate below 1; repulsions must not be negative; counts end at {MAX_COUNT:,}. "
+            f"with a rate below 1; repulsions must not be negative; counts end at {MAX_COUNT:,}; "
+            "the precision matrix of continuous columns must be positive definite. "
             "Use priors that keep the parameters there."
         )
     if status.max() != Status.OK:
@@ -83,6 +85,11 @@ class Simulator:
 
     def draw(self, key: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         """One data set of shape (rows, sites), and its `Status`."""
+        if self.energy.space.continuous:
+            (key, normal_key), (discrete, inputs) = jax.random.split(key), self._collapsed(inputs)
+            codes, status = discrete.draw(key, inputs)
+            assert isinstance(discrete.energy, Collapsed)
+            return discrete.energy.completed(normal_key, codes.T.astype(float), inputs).T, status
         usable = self._normalisable(inputs)
         if self.free is not None:
             y, status = self._draw_by_gibbs(key, inputs, usable)
@@ -97,6 +104,14 @@ class Simulator:
         usable &= jnp.all(y < MAX_COUNT - _WINDOW)
         y = jnp.where(self.energy.active(self.layout), y, 0).T
         return y.astype(int), jnp.where(usable, status, Status.NO_NORMALISER)
+
+    def _collapsed(self, inputs: Inputs) -> tuple["Simulator", Inputs]:
+        """The simulator of the discrete sites alone, and its inputs."""
+        energy = Collapsed(self.energy, self.layout)
+        inputs, layout = energy.prepare(inputs, self.template, self.free)
+        codes = self.template.copy()
+        codes[:, [*self.energy.space.continuous]] = 0
+        return replace(self, energy=energy, layout=layout, template=codes), inputs
 
     def draw_many(
         self, seed: Any, inputs: Callable[[Inputs], Inputs], varying: Inputs, count: int
@@ -119,7 +134,7 @@ class Simulator:
 
         def draw_one(item: Any) -> tuple[jax.Array, jax.Array]:
             y, status = self.draw(jax.random.fold_in(key, item[0]), inputs(item[1]))
-            return y.astype(jnp.int8 if small else jnp.int32), status
+            return y.astype(jnp.int8 if small else jnp.int32) if y.dtype.kind == "i" else y, status
 
         def items(start: int) -> Any:
             numbers = np.minimum(np.arange(start, start + size, dtype=np.int32), count - 1)
@@ -137,6 +152,9 @@ class Simulator:
 
         Where chains do not meet, its draws stay in the modes of the template's rows.
         """
+        if self.energy.space.continuous:
+            discrete, inputs = self._collapsed(inputs)
+            return replace(self, sweeps=discrete.settled(seed, inputs).sweeps)
         key, rows = as_key(seed), len(self.template)
         own = jax.eval_shape(lambda: self.energy.draw(key, inputs, self.layout, rows)) is not None
         exact = own or self._listed_states() or replace(self, list_counts=True)._listed_values()

@@ -79,6 +79,15 @@ class Space:
         """The largest value of all sites or of each, or None where there is none."""
         raise NotImplementedError
 
+    @property
+    def continuous(self) -> tuple[int, ...]:
+        """The sites that hold real numbers, and are normal given the others."""
+        return ()
+
+    def unordered_sites(self, sites: int) -> np.ndarray:
+        """Which sites hold labels without an order. Two values count as ordered."""
+        return np.full(sites, not self.ordered and self.highest != 1)
+
     def neighbours(self, y: AnyArray) -> Moves:
         """The moves to the states next to each row."""
         shift = _STEPS.astype(y.dtype)

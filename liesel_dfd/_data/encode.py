@@ -9,10 +9,12 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
+from .._core.mixed_space import Mixed
 from .._core.spaces import Binary, Categorical, Counts, Labels, Ordinal, Space
 from .._jax.progress import progress
 from .columns import Column, as_frame, preview, read_column, row_labels
 from .levels import Kind, Levels, check_counts, find_levels, infer_kind
+from .mixed_kinds import kind_by_type, own_levels
 from .observations import BOTH_CHOICES, Missing, checked_missing
 
 logger = logging.getLogger(__name__)
@@ -32,7 +34,8 @@ class Encoded:
     Attributes
     ----------
     values
-        The codes, of shape (rows, columns): int32, or floats with NaN where cells are missing.
+        The codes, of shape (rows, columns): int32, or floats if cells are missing (NaN) or
+        a column is continuous.
     space
         The space of one row, labelled with the names and levels.
     names
@@ -76,6 +79,8 @@ class Encoded:
             if self.levels is not None:
                 steps = [f"{level!r} -> {code}" for code, level in enumerate(self.levels[index])]
                 coding = ", ".join(steps if len(steps) < 9 else [*steps[:3], "...", steps[-1]])
+            if isinstance(self.space, Mixed):
+                coding = f"{self.kinds[index]}, {coding or 'unchanged'}"
             groups.setdefault(coding, []).append(name)
         lines = [f"  {preview(names)}: {coding}" for coding, names in groups.items()]
         if len(lines) > _CODINGS_SHOWN:
@@ -107,7 +112,8 @@ def encode(
         "binary", "ordinal", "categorical" or "counts". By default, columns of two values are
         binary; several columns from 0 or 1 up to at most 7 are ordinal; and numbers beyond 10,
         or one column from 0, are counts. Pass "counts" for several columns of small counts.
-        A mapping from column names gives those columns their own kinds and levels.
+        A mapping from column names gives those columns their own kinds and levels. "mixed", for
+        `MixedMRF`, reads each column by its own type, which may also be "continuous".
     levels
         The values in code order: one sequence for all columns, or a mapping from some or all
         column names to sequences. By default a scale runs from the table's common start to each
@@ -130,8 +136,13 @@ def encode(
     return encode_table(frame, kind, levels, missing, tallied=False)
 
 
-def encode_table(frame: Any, kind: Any, levels: Any, missing: Missing, tallied: bool) -> Encoded:
-    """`encode`. The rows of a `tallied` table have frequencies, so each may well be unique."""
+def encode_table(
+    frame: Any, kind: Any, levels: Any, missing: Missing, tallied: bool, declared: Any = None
+) -> Encoded:
+    """`encode`, but for the columns whose kinds are `declared` by name.
+
+    The rows of a `tallied` table have frequencies, so each may well be unique.
+    """
     checked_missing(missing)
     if kind == "counts" and levels is not None:
         raise ValueError("Counts have no levels. Leave out levels=, or pass kind='ordinal'.")
@@ -139,25 +150,29 @@ def encode_table(frame: Any, kind: Any, levels: Any, missing: Missing, tallied: 
     table = as_frame(frame)
     names = tuple(table.columns)
     given, own = _levels_by_name(levels, names), _kinds_by_name(kind, names)
+    own |= _kinds_by_name(declared, names)
     columns = [read_column(name, series, given.get(name)) for name, series in table.items()]
-    _check_all_data(columns, kind is None, tallied)
+    _check_all_data(columns, own, tallied)
     rows = np.arange(len(table)) if missing == "impute" else _complete_rows(columns, missing)
 
     # Dropped rows still count as evidence of the coding.
-    kinds, found = _code(columns, own, together=not isinstance(kind, Mapping))
-    codes = [_codes(column, found.get(column.name)) for column in columns]
+    mixed = bool({"mixed", "continuous"} & {*own.values()}) or kind == "mixed"
+    together = not isinstance(kind, Mapping)
+    kinds, found = _code_apart(columns, own) if mixed else _code(columns, own, together)
+    codes = [_codes(column, found.get(column.name) or None) for column in columns]
     spelled = tuple(tuple(found[name].values()) for name in names) if found else None
 
-    values = np.empty((len(rows), len(columns)), np.int32)
+    values = np.empty((len(rows), len(columns)), float if "continuous" in kinds else np.int32)
     for index, column in enumerate(columns):
-        values[:, index] = column.spread(np.array(codes[index], np.int32))[rows]
+        values[:, index] = column.spread(np.array(codes[index], values.dtype))[rows]
     if (gaps := np.column_stack([column.cells[rows] < 0 for column in columns])).any():
         values = np.where(gaps, np.nan, values)
     if len(rows) < len(table):
         logger.warning(
             "Dropped %d of %d rows with missing cells.", len(table) - len(rows), len(table)
         )
-    space, dropped = _space(kinds, Labels(names, spelled)), len(table) - len(rows)
+    labels, dropped = Labels(names, spelled), len(table) - len(rows)
+    space = Mixed.of(kinds, labels, values) if mixed else _space(kinds, labels)
     return Encoded(values, space, names, spelled, rows, dropped, row_labels(frame), kinds)
 
 
@@ -172,6 +187,17 @@ def _kinds_by_name(kind: Any, names: tuple[str, ...]) -> dict[str, Kind]:
         if str(label).strip() not in names:
             raise ValueError(f"kind names {label!r}, but the columns are {preview(names)}.")
     return {str(label).strip(): value for label, value in by_name.items()}
+
+
+def _code_apart(
+    columns: list[Column], own: dict[str, Kind]
+) -> tuple[tuple[Kind, ...], dict[str, Levels]]:
+    """The kind and the levels of each column, found without a look at the others."""
+    kinds = tuple(
+        kind_by_type(column) if own.get(column.name, "mixed") == "mixed" else own[column.name]
+        for column in columns
+    )
+    return kinds, {c.name: own_levels(c, kind) for c, kind in zip(columns, kinds, strict=True)}
 
 
 def _code(
@@ -217,7 +243,7 @@ def _levels_by_name(levels: Any, names: tuple[str, ...]) -> dict[str, list[Any]]
     return given
 
 
-def _check_all_data(columns: list[Column], guessing: bool, tallied: bool) -> None:
+def _check_all_data(columns: list[Column], own: dict[str, Kind], tallied: bool) -> None:
     """Refuse columns and rows that are not responses."""
     _check_no_header_row(columns)
     for column in columns:
@@ -228,7 +254,8 @@ def _check_all_data(columns: list[Column], guessing: bool, tallied: bool) -> Non
             )
         if column.ordered or (tallied and not _ID_NAME.fullmatch(column.name)):
             continue
-        if _is_id(column, sorted_is_id=guessing and len(columns) > 1):
+        measured = own.get(column.name) == "continuous"
+        if not measured and _is_id(column, sorted_is_id=not own and len(columns) > 1):
             raise ValueError(
                 f"Column {column.name!r} looks like an id, not a response: it holds "
                 f"{preview(column.seen.values(), 3)}. Drop it, or make it the index with "

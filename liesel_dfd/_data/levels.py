@@ -10,7 +10,7 @@ from .._core.spaces import MAX_COUNT, Binary, Labels, Space
 from .columns import Column, check_not_mixed, check_variants, preview
 from .spelling import Key, in_evident_order, opposites, variants
 
-type Kind = Literal["binary", "ordinal", "categorical", "counts"]
+type Kind = Literal["binary", "ordinal", "categorical", "counts", "continuous", "mixed"]
 type Levels = dict[Key, Any]
 """A column's values in code order, each with its spelling."""
 
@@ -61,7 +61,7 @@ def find_levels(columns: Sequence[Column], kind: Kind) -> list[Levels]:
 
 def check_counts(column: Column) -> None:
     """Refuse a column with anything but counts."""
-    _check_whole(column)
+    check_whole(column)
     for key in _range(column):
         if not 0 <= key <= MAX_COUNT:
             raise ValueError(
@@ -74,9 +74,10 @@ def shown_labels(labels: Labels, space: Space) -> Labels:
     """The labels with the level coded 1 after each name that needs it, as in TP53[WT]."""
     if labels.levels is None or not (space.ordered or space == Binary()):
         return labels
+    unordered = space.unordered_sites(len(labels.names))
     names = tuple(
-        f"{name}[{levels[1]}]" if len(levels) == 2 and not in_evident_order(levels) else name
-        for name, levels in zip(labels.names, labels.levels, strict=True)
+        name if alike or len(levels) != 2 or in_evident_order(levels) else f"{name}[{levels[1]}]"
+        for name, levels, alike in zip(labels.names, labels.levels, unordered, strict=True)
     )
     return Labels(names, labels.levels)
 
@@ -167,7 +168,7 @@ def _pair(column: Column, pairs: dict[frozenset[Key], Column]) -> Levels:
     if _is_logical(column):
         return {0: False, 1: True}
     if column.numeric:
-        _check_whole(column)
+        check_whole(column)
     words = opposites(known)
     if len(known) == 2:
         if not words and known.keys() & {"yes", "no"}:
@@ -195,7 +196,7 @@ def _unknown_constant(column: Column) -> ValueError:
     )
 
 
-def _check_whole(column: Column) -> None:
+def check_whole(column: Column) -> None:
     if column.numeric:
         numbers = _numbers(column)
         wrong = ~np.isfinite(numbers) | (numbers != np.round(numbers))
@@ -208,19 +209,20 @@ def _check_whole(column: Column) -> None:
         )
 
 
-def _check_no_answer_codes(columns: Sequence[Column]) -> None:
+def check_no_answer_codes(
+    columns: Sequence[Column], remedy: str = "pass levels= or kind='counts'"
+) -> None:
     """Refuse a 9, 99 or the like that stands far above all other values of the table."""
     distinct = np.unique(np.concatenate([_numbers(column) for column in columns]))
     suspect = None
     for value in distinct[::-1]:
-        if _NO_ANSWER_CODE.fullmatch(f"{value:.0f}"):
+        if value % 1 == 0 and _NO_ANSWER_CODE.fullmatch(f"{value:.0f}"):
             suspect = value
         elif suspect is not None and suspect > (value + 1 if suspect == 9 else 3 * value):
             column = next(column for column in columns if suspect in column.seen)
             raise ValueError(
                 f"{column.where(suspect)}, which looks like a code for a missing value: other "
-                f"values end at {value:.0f}. Replace it with NaN or, if it is real, pass "
-                "levels= or kind='counts'."
+                f"values end at {value:.0f}. Replace it with NaN or, if it is real, {remedy}."
             )
         else:
             return
@@ -229,7 +231,7 @@ def _check_no_answer_codes(columns: Sequence[Column]) -> None:
 def _scale_or_counts(columns: Sequence[Column]) -> Kind:
     for column in columns:
         check_counts(column)
-    _check_no_answer_codes(columns)
+    check_no_answer_codes(columns)
     narrowest = min(columns, key=lambda column: _range(column)[1])
     widest = max(columns, key=lambda column: _range(column)[1])
     low = min(_range(column)[0] for column in columns)
@@ -266,11 +268,11 @@ def _scales(columns: Sequence[Column]) -> dict[str, Levels]:
             # Kept apart, so that a 0/1 item does not move the start of the 1-to-5 items beside it.
             found[column.name] = {0: 0, 1: 1}
         else:
-            _check_whole(column)
+            check_whole(column)
             rated.append(column)
     if not rated:
         return found
-    _check_no_answer_codes(rated)
+    check_no_answer_codes(rated)
     start = _common_start(rated)
     for column in rated:
         top = _range(column)[1]
@@ -328,7 +330,7 @@ def _shared_labels(columns: Sequence[Column]) -> Levels:
     labels: Levels = {}
     for column in columns:
         if column.numeric:
-            _check_whole(column)
+            check_whole(column)
         labels = _known(column) | labels
         if len(labels) > MAX_LEVELS:
             raise ValueError(

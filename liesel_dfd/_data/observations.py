@@ -35,7 +35,10 @@ class Observations:
 
     fingerprint: bytes
     codes: np.ndarray = field(compare=False, repr=False)
-    """Shape (rows, sites), in the smallest unsigned type. Missing cells hold a placeholder."""
+    """Shape (rows, sites), in the smallest unsigned type, or float if a site is continuous.
+
+    Missing cells hold a placeholder.
+    """
     site_shape: tuple[int, ...]
     integer: bool
     derived: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -160,7 +163,7 @@ def observe(
     rows: Rows | None = None,
     missing: Missing = "raise",
 ) -> Observations:
-    """Check that the data are whole numbers in the energy's space."""
+    """Check that the data lie in the energy's space."""
     values = as_numbers(data)
     if values.ndim == 0 or values.size == 0:
         raise ValueError(
@@ -193,11 +196,14 @@ def observe(
         flat = _with_placeholders(flat, gaps)
         # A placeholder may copy a faulty cell, which is to be named where it stands.
         shown = np.where(gaps, 0, flat)
-    if flat.dtype.kind == "f" and (fractional := shown != np.round(shown)).any():
-        raise refuse(*_first(fractional), "every value must be a whole number")
+    if flat.dtype.kind == "f":
+        fractional = shown != np.round(shown)
+        fractional[:, [*space.continuous]] = False
+        if fractional.any():
+            raise refuse(*_first(fractional), "every value must be a whole number")
     if problem := space.problem(shown):
         raise refuse(*problem)
-    codes = flat.astype(np.min_scalar_type(int(flat.max())))
+    codes = flat.astype(float if space.continuous else np.min_scalar_type(int(flat.max())))
     marks = [part for pair in rows.described.items() for part in pair]
     fingerprint = digest(codes, *marks, *([] if gaps is None else [gaps]))
     # NaN forces floats on data that a log q may need as integers.

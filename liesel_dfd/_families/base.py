@@ -1,6 +1,6 @@
 """What all families share: their inputs' shapes, priors and regression, and a few array helpers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from jax.scipy.special import gammaln
 
 from .._core.energy import Energy, Inputs, Layout, Shapes
+from .._core.spaces import Space
 from .._jax.arrays import AnyArray, float_type
 
 
@@ -36,6 +37,8 @@ class Prior(NamedTuple):
     """Another distribution's class, followed by its arguments."""
     by_default: bool = True
     """Whether the input is estimated even if the user does not name it."""
+    blocks: np.ndarray | None = None
+    """Numbers that broadcast to the shape. Entries with the same one are selected together."""
 
 
 class Regression(NamedTuple):
@@ -52,6 +55,8 @@ class Regression(NamedTuple):
     priors: Callable[[np.ndarray, np.ndarray], dict[str, Prior]] | None = None
     """From the codes and the design, to defaults that differ in a regression. A scale under
     "slopes" is for one sd of a covariate."""
+    no_groups: str = ""
+    """Why one effect for each group of rows would mislead, if it would."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +68,18 @@ class Family(Energy):
 
     kind: ClassVar[Any] = None
     """The `kind` as which `encode` reads a table, or None if the data are codes already."""
+
+    priors_see_gaps: ClassVar[bool] = False
+    """Whether `priors` gets NaN in missing cells, and not a placeholder."""
+
+    @property
+    def declared_kinds(self) -> Mapping[Any, str] | None:
+        """The columns that are not of the family's `kind`, by name."""
+        return None
+
+    def for_table(self, y: np.ndarray, space: Space, kinds: Sequence[str]) -> "Family":
+        """The family for an encoded table, if it depends on the columns' names or kinds."""
+        return self
 
     def accepts(self, site_shape: tuple[int, ...]) -> dict[str, Accepts]:
         """The inputs and their shapes, for observations of this shape."""

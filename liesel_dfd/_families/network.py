@@ -1,5 +1,6 @@
 """What the networks share: one coupling for each pair of sites."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -102,10 +103,29 @@ class Network(Family):
         return stack_groups(np.array([colour[site] for site in range(layout.sites)]))
 
     def input_labels(self, name: str, shape: tuple[int, ...], labels: Labels) -> list[list[str]]:
-        names = labels.names
         if name == self.coupling_name and len(shape) == 1:
-            return [[f"{names[g]}-{names[h]}" for g, h in self.pairs(len(names))]]
+            return [self.edge_labels(labels)]
         return super().input_labels(name, shape, labels)
+
+    def edge_labels(self, labels: Labels) -> list[str]:
+        names = labels.names
+        return [f"{names[g]}-{names[h]}" for g, h in self.pairs(len(names))]
+
+    def edge_of(self, sites: int) -> np.ndarray:
+        """For each entry of a vector of couplings, the number of its pair."""
+        return np.arange(len(self.pairs(sites)))
+
+    def signed(self, sites: int) -> np.ndarray:
+        """Which pairs have one coupling, and not a block of them."""
+        return np.ones(len(self.pairs(sites)), bool)
+
+    def edge_values(self, coupling: np.ndarray, sites: int) -> np.ndarray:
+        """From couplings along a last axis to one number for each pair, in the data's units."""
+        return coupling
+
+    def edge_weights(self, inputs: Mapping[str, np.ndarray], y: np.ndarray) -> np.ndarray | None:
+        """Edges on one scale, if their values are not. y has NaN in missing cells."""
+        return None
 
 
 def level_labels(labels: Labels, count: int, first: int) -> list[str]:

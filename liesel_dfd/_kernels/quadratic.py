@@ -30,6 +30,8 @@ class Slab(NamedTuple):
     rate: AnyArray
     scale: AnyArray
     positive: np.ndarray
+    leader: np.ndarray
+    """The first of the effects that are selected with it."""
 
 
 class Quadratic(NamedTuple):
@@ -163,7 +165,8 @@ def _sparse_mode(
     """The mode under a spike that is half a standard error wide (Ročková and George 2014)."""
     count = quadratic.effects
     widths = np.stack([spread[:count] / 2, slab.scale])
-    heights = np.log(np.stack([1 - slab.rate, slab.rate]) / widths)
+    leads, rates = slab.leader == np.arange(count), np.stack([1 - slab.rate, slab.rate])
+    heights = leads * np.log(rates) - np.log(widths)
 
     def objective(scores: np.ndarray) -> tuple[float, np.ndarray]:
         x = quadratic.centre + _step_in_x(quadratic, spread * scores)
@@ -171,9 +174,10 @@ def _sparse_mode(
         if not np.isfinite(value + slope.sum()):
             # Unlike infinity, a finite value lets the line search step back.
             return first + abs(first) + 1e3, np.zeros_like(x)
-        parts = heights - (x[:count] / widths) ** 2 / 2
+        own = heights - (x[:count] / widths) ** 2 / 2
+        parts = np.stack([np.bincount(slab.leader, part)[slab.leader] for part in own])
         slope[:count] += x[:count] * np.sum(special.softmax(parts, 0) / widths**2, 0)
-        value -= np.logaddexp(*parts).sum()
+        value -= np.logaddexp(*parts)[leads].sum()
         return value, spread * np.concatenate(quadratic.pull_back(slope))
 
     first, lowest = 0.0, np.full(len(spread), -np.inf)

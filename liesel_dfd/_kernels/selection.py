@@ -18,6 +18,7 @@ from .._model.graph import is_sampled, key_of, upstream
 from .._model.nodes import loss_nodes
 from .._model.supports import own_scale
 from .quadratic import approximate
+from .sparse_bundles import Bundles
 from .sparse_chain import advance, first_state, uniforms_needed
 from .sparse_moves import beta_from
 from .sparse_space import Selected, SparseSpace
@@ -51,6 +52,7 @@ class SelectionKernel(gs.GibbsKernel):
         quadratic = approximate(log_density, space.starts(values, estimates), space.slab(values))
         length = self._length = len(quadratic.centre) if owned else space.count
         curvature = np.ascontiguousarray(quadratic.curvature[:length, :length])
+        self._bundles = Bundles.of(space.leader, curvature)
         self._quadratic = quadratic._replace(curvature=curvature)
         self._centre = np.pad(quadratic.centre[: space.count], (0, length - space.count))
 
@@ -74,7 +76,7 @@ class SelectionKernel(gs.GibbsKernel):
             # Other kernels change the slope from draw to draw. No move here changes this point.
             slope = jax.grad(lambda z: log_density(to_x(z)))(self._centre)
             drift = jnp.nan_to_num(slope, posinf=0, neginf=0)
-        needed = uniforms_needed(len(z))
+        needed = uniforms_needed(len(z), self._bundles)
         uniforms = _uniforms(prng_key, needed + 2 * _BETA_TRIES * len(space.selected), z.dtype)
         new, kernel_state, value, accepted = advance(
             uniforms[:needed],
@@ -84,6 +86,7 @@ class SelectionKernel(gs.GibbsKernel):
             quadratic.curvature,
             drift,
             space.priors(values, len(z)),
+            self._bundles,
             gs.EpochType.is_adaptation(epoch.config.type),
         )
         position, tries = (
@@ -92,8 +95,9 @@ class SelectionKernel(gs.GibbsKernel):
         )
         for i, part in enumerate(space.selected):
             if part.beta is not None:
-                count = jnp.sum(position[part.name] != 0, dtype=z.dtype)
-                rate = beta_from(tries[i], part.beta[0] + count, part.beta[1] + part.size - count)
+                on = position[part.name].ravel()[part.leaders] != 0
+                count = jnp.sum(on, dtype=z.dtype)
+                rate = beta_from(tries[i], part.beta[0] + count, part.beta[1] + len(on) - count)
                 position[part.rate] = jnp.clip(rate, 1e-6, 1 - 1e-6).astype(values[part.rate].dtype)
             position[part.name] = part.write(position[part.name], values | position, prng_key)
         code, moved = ~jnp.isfinite(value), jnp.any(new != z)

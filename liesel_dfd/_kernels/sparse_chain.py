@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.arrays import AnyArray
+from .sparse_bundles import Bundles
 from .sparse_moves import LogDensity, Priors, Surrogate, gibbs_blocks, glide, spreads
 
 # A draw updates each coordinate at least this often, which makes it worth storing.
@@ -36,8 +37,10 @@ def _updates(length: int) -> int:
     return max(min(_MOST_SWEEPS * length, _MOST_UPDATES), length)
 
 
-def uniforms_needed(length: int) -> int:
-    return 4 * _updates(length) + length + 3
+def uniforms_needed(length: int, bundles: Bundles | None) -> int:
+    # A run may start and end in the middle of a sweep.
+    sweeps = 0 if bundles is None else _updates(length) // length + 2
+    return 4 * _updates(length) + length + 3 + sweeps * length
 
 
 def first_state(centre: np.ndarray, slope: np.ndarray) -> SelectionState:
@@ -54,6 +57,7 @@ def advance(
     curvature: AnyArray,
     drift: AnyArray,
     priors: Priors,
+    bundles: Bundles | None,
     adapting: AnyArray,
 ) -> tuple[jax.Array, SelectionState, jax.Array, jax.Array]:
     """The next z and state, the log-density on the way, and the share of blocks accepted.
@@ -61,7 +65,8 @@ def advance(
     `drift` is what other variables now add to the slope. It must not depend on z.
     """
     length, updates = len(z), _updates(len(z))
-    for_blocks, for_glide, (lot, jitter) = jnp.split(uniforms, [4 * updates, len(uniforms) - 2])
+    ends = np.cumsum([4 * updates, length + 1, 2])
+    for_blocks, for_glide, (lot, jitter), for_bundles = jnp.split(uniforms, ends)
     # It follows a change in the curvature, as when a variance leaves its starting value.
     factor = jnp.clip(state.factor_parts[0] / state.factor_parts[1], 1e-8, 1e8)
     surrogate = Surrogate(state.centre, state.slope + drift, curvature, factor)
@@ -71,8 +76,10 @@ def advance(
     blocks = jnp.clip(min(_SWEEPS * length, updates) // size, 2, _MOST_BLOCKS)
     # Independent proposals would never leave a start that lies far out in their tails.
     start = jnp.where(adapting & (state.time == 0), state.centre * (priors.precision == 0), z)
+    joint = bundles.updates(curvature, factor, priors.precision, for_bundles) if bundles else None
+    runs = for_blocks.reshape(4, -1), blocks, size, opening
     (moved, value, slopes), accepted = gibbs_blocks(
-        log_density, start, surrogate, priors, for_blocks.reshape(4, -1), blocks, size, opening
+        log_density, start, surrogate, priors, *runs, joint
     )
     z = jnp.where(jnp.isfinite(value), moved, z)
 

@@ -12,7 +12,7 @@ the approximation is too thin.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ import numpy as np
 from jax.scipy import special
 
 from .._jax.arrays import AnyArray, times
+from .sparse_bundles import JointUpdates
 
 type LogDensity = Callable[[jax.Array], jax.Array]
 """Of all coordinates, without the effects' prior."""
@@ -96,6 +97,7 @@ def gibbs_blocks(
     blocks: jax.Array,
     size: jax.Array,
     forced: AnyArray = False,
+    joint: JointUpdates | None = None,
 ) -> tuple[Point, jax.Array]:
     """The point after `blocks` runs of `size` updates, and the mean acceptance.
 
@@ -112,29 +114,48 @@ def gibbs_blocks(
     table = jnp.stack([*columns, *priors[1:]], axis=1).astype(z.dtype)
     noise = jnp.stack([special.logit(uniforms[0]), special.ndtri(uniforms[1]), uniforms[1]], 1)
     members = priors.group == np.arange(priors.group.max() + 1)[:, None]
+    members &= True if joint is None else joint.bundles.leads
 
     def run(block: jax.Array, size: jax.Array, start: Point) -> tuple[Point, jax.Array]:
         backwards = uniforms[3, block] < 0.5
 
         def update(i: jax.Array, carry: tuple) -> tuple:
             z, slopes, counts, gain = carry
-            j = order[(first + block * size + jnp.where(backwards, size - 1 - i, i)) % length]
+            place = first + block * size + jnp.where(backwards, size - 1 - i, i)
+            j = order[place % length]
             own, sd, log_odds, positive, group, inside, outside, learning = table[j]
             threshold, normal, uniform = noise[block * size + i]
             old, slope, is_mine = z[j], slopes[j], group == np.arange(len(members))
             score = sd * (slope + own * old)
             others = learning * (jnp.sum(counts * is_mine) - (old != 0))
-            log_odds += score**2 / 2 + jnp.log((inside + others) / (outside - others))
+            prior_odds = jnp.log((inside + others) / (outside - others))
+            log_odds += score**2 / 2 + prior_odds
             new = score + normal
             if priors.positive.any():
                 log_odds += positive * (special.log_ndtr(score) + np.log(2.0).item())
                 new = jnp.where(positive, _above_zero(score, uniform), new)
-            new = jnp.where(threshold < log_odds, sd * new, 0)
+            included = threshold < log_odds
+            if joint is not None:
+                # By itself, an effect of a bundle moves only its value.
+                bundle = jnp.asarray(joint.bundles.number)[j]
+                included = jnp.where(bundle < 0, included, old != 0)
+            new = jnp.where(included, sd * new, 0)
             counts += is_mine * (1.0 * (new != 0) - (old != 0))
             # Most effects stay at zero. Reading the same row for all those spares the memory bus.
             slopes -= surrogate.factor * (new - old) * curvature[j * (new != old)]
             gain += (new - old) * (slope - own * (new - old) / 2)
-            return z.at[j].set(new), slopes, counts, gain
+            z = z.at[j].set(new)
+            if joint is None:
+                return z, slopes, counts, gain
+
+            def switch(_: Any, carry: tuple) -> tuple:
+                sweep, bar = place // length, threshold - prior_odds
+                z, slopes, more, on = joint.apply(bundle, sweep, bar, *carry[:2])
+                return z, slopes, carry[2] + is_mine * (1.0 * on - (old != 0)), carry[3] + more
+
+            # A loop of no or one turn, since a branch would copy the arrays.
+            turns = ((bundle >= 0) & jnp.asarray(joint.bundles.leads)[j]).astype(jnp.int32)
+            return jax.lax.fori_loop(0, turns, switch, (z, slopes, counts, gain))
 
         counts = jnp.sum(members & (start.z != 0), axis=1, dtype=zero.dtype)
         z, slopes, _, gain = jax.lax.fori_loop(

@@ -25,12 +25,15 @@ class Selected:
         self.name, self.effect, self.prior_name = latent.name, effect, prior.name
         self.shape, self.size = np.shape(latent.value), np.size(latent.value)
         self.rate, self.scale, self.positive = self.settings(prior)
+        self.blocks = np.ravel(effect.info.get("blocks", np.arange(self.size)))
+        """For each effect, the first of those that are selected with it."""
+        self.leaders = np.unique(self.blocks)
         # As an array it is an argument of compiled programs, not part of their code.
         self.beta = None if beta is None else jax.device_put(np.asarray(beta, float_type()))
 
     def settings(self, prior: lsl.Dist) -> tuple[str, str, bool]:
         """The keys of the rate and the scale, and whether effects are positive."""
-        rate, scale, positive = prior.inputs
+        rate, scale, positive = prior.inputs[:3]
         return key_of(rate), key_of(scale), bool(positive.value)
 
     def read(self, values: Mapping[str, Any]) -> Any:
@@ -51,6 +54,10 @@ class SparseSpace:
         self.selected, self.count = selected, sum(part.size for part in selected)
         variables = [part.effect.bijected_var for part in selected] + partners
         self.shapes = {var.name: np.shape(var.value) for var in variables}
+        starts = np.cumsum([0] + [part.size for part in selected])
+        self.leader = np.concatenate(
+            [at + p.blocks for at, p in zip(starts, selected, strict=False)]
+        )
         self.keys = [*self.shapes, *(key for part in selected for key in (part.rate, part.scale))]
         self._dtypes = {var.name: jnp.result_type(var.value) for var in variables}
         self._bijectors = {v.name: b for v in partners if (b := bijector_of(v)) is not None}
@@ -99,7 +106,8 @@ class SparseSpace:
 
     def slab(self, values: Mapping[str, Any]) -> Slab:
         each = [(values[part.rate], values[part.scale], part.positive) for part in self.selected]
-        return Slab(*map(self._by_effect, zip(*each, strict=True)))
+        rate, scale, positive = map(self._by_effect, zip(*each, strict=True))
+        return Slab(rate, scale, positive, self.leader)
 
     def priors(self, values: Mapping[str, Any], length: int) -> Priors:
         """For the effects, and for as many partners as make up `length`."""
@@ -108,7 +116,7 @@ class SparseSpace:
         def odds(part: Selected) -> tuple[Any, Any]:
             if part.beta is None:
                 return values[part.rate], 1 - values[part.rate]
-            return part.beta[0], part.beta[1] + part.size - 1
+            return part.beta[0], part.beta[1] + len(part.leaders) - 1
 
         precision = self._by_effect([values[part.scale] ** -2.0 for part in parts], jnp, padding)
         return Priors(

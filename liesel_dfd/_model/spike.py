@@ -22,6 +22,8 @@ class SpikeAndSlab:
     rate: Any
     scale: Any
     positive: Any
+    blocks: Any = None
+    """For each effect, the flat position of the first of those that are selected with it."""
     event_shape = ()
 
     @property
@@ -29,20 +31,24 @@ class SpikeAndSlab:
         return jnp.shape(self.scale)
 
     def log_prob(self, value: jax.Array) -> jax.Array:
-        return _log_prob(value, self.rate, self.scale, self.positive)
+        return _log_prob(value, self.rate, self.scale, self.positive, self.blocks)
 
     def sample(self, sample_shape: Any = (), seed: Any = None) -> jax.Array:
         shape, keys = (*sample_shape, *self.batch_shape), jax.random.split(seed)
         slab = self.scale * jax.random.normal(keys[0], shape, jnp.result_type(self.scale))
         included = jax.random.bernoulli(keys[1], self.rate, shape)
+        if self.blocks is not None:
+            included = included.reshape(*sample_shape, -1)[..., self.blocks]
         return included * jnp.where(self.positive, jnp.abs(slab), slab)
 
 
 @jax.jit
-def _log_prob(value: jax.Array, rate: Any, scale: Any, positive: Any) -> jax.Array:
-    slab = jnp.log(rate * (1 + positive)) + jax.scipy.stats.norm.logpdf(value, 0, scale)
+def _log_prob(value: jax.Array, rate: Any, scale: Any, positive: Any, blocks: Any) -> jax.Array:
+    # The first effect of a block carries the chance of its indicator.
+    own = 1 if blocks is None else blocks == np.arange(blocks.size).reshape(blocks.shape)
+    slab = own * jnp.log(rate * (1 + positive)) + jax.scipy.stats.norm.logpdf(value, 0, scale)
     slab = jnp.where(positive & (value < 0), -jnp.inf, slab)
-    return jnp.where(value == 0, jnp.log1p(-rate), slab)
+    return jnp.where(value == 0, own * jnp.log1p(-rate), slab)
 
 
 def is_included(effect: Any) -> Any:
@@ -74,7 +80,8 @@ def spike_and_slab(
 
     `fit` and `attach_nuts` give them a kernel of their own. The results hold the effects under
     `name`, their indicators under ``f"{name}_included"``, and a learnt inclusion rate under
-    ``f"{name}_rate"``. `summary` and `edges` report inclusion probabilities.
+    ``f"{name}_rate"``. `summary` and `edges` report inclusion probabilities. In
+    `response`, the couplings of one pair of columns of a `MixedMRF` share one indicator.
 
     Parameters
     ----------
@@ -99,10 +106,7 @@ def spike_and_slab(
     """
     shape = shape_option(shape)
     sd = positive_option(1.0 if scale is None else scale, "scale", shape)
-    # Data cannot rule out small effects, so a learnt rate runs high where they say little. The
-    # prior holds it down, by as much as dense networks can bear.
-    count = np.prod(shape)
-    rate = (1, min(1 + count / 3, 3 * np.sqrt(count))) if rate is None else rate
+    by_default, rate = rate is None, _rate_prior(int(np.prod(shape))) if rate is None else rate
     if np.shape(rate) == (2,):
         a, b = positive_option(rate, "rate", (2,)).tolist()
         rate_var = lsl.Var.new_param(a / (a + b), lsl.Dist(tfd.Beta, a, b), name=f"{name}_rate")
@@ -120,11 +124,38 @@ def spike_and_slab(
     included = lsl.Var.new_calc(is_included, latent, name=f"{name}_included")
     effect = lsl.Var.new_calc(_effect, latent, included, sign, name=name)
     effect.bijected_var = latent
-    effect.info |= notes | {"follow": partial(_follow, scale_var if scale is None else None, sign)}
+    own = scale_var if scale is None else None, sign
+    effect.info |= notes | {"follow": partial(_follow, *own, effect=effect, own_rate=by_default)}
     return effect
 
 
-def _follow(scale: lsl.Var | None, sign: lsl.Value, default: Prior) -> None:
+def _rate_prior(count: int) -> tuple[float, float]:
+    # Data cannot rule out small effects, so a learnt rate runs high where they say little. The
+    # prior holds it down, by as much as dense networks can bear.
+    return 1.0, min(1 + count / 3, 3 * count**0.5)
+
+
+def _follow(
+    scale: lsl.Var | None, sign: lsl.Value, default: Prior, *, effect: lsl.Var, own_rate: bool
+) -> None:
     if scale is not None:
         scale.value = default.scale * np.ones(np.shape(scale.value))
     sign.value = np.bool_(sign.value or default.positive)
+    if default.blocks is None:
+        return
+    if sign.value:
+        raise ValueError(
+            f"Effects of {effect.name!r} are selected in blocks, which have no sign. Leave out "
+            "`positive`."
+        )
+    given = np.broadcast_to(default.blocks, default.shape)
+    _, firsts, number = np.unique(given, return_index=True, return_inverse=True)
+    blocks, prior = firsts[number].astype(np.int32), effect.bijected_var.dist_node
+    assert prior is not None
+    prior.set_inputs(*prior.inputs, lsl.Value(blocks, _name=f"{effect.name}_blocks"))
+    effect.info["blocks"] = blocks
+    if own_rate:
+        (a, b), rate = _rate_prior(len(firsts)), prior.inputs[0].var
+        assert rate is not None
+        rate.dist_node, rate.value = lsl.Dist(tfd.Beta, a, b), a / (a + b)
+        effect.info |= {"inclusion_rate": a / (a + b), "rate_prior": (a, b)}
