@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from liesel_dfd._kernels.sparse_bundles import Bundles
 from liesel_dfd._kernels.sparse_moves import Priors, Surrogate, beta_from, gibbs_blocks, glide
 
 # Two effects and a partner under a normal likelihood.
@@ -60,6 +61,43 @@ def test_moves_keep_the_posterior_though_the_approximation_is_wrong(move, positi
     assert not positive or after[:, 0].min() == 0
     for statistic in (lambda x: x != 0, np.asarray, np.square):
         np.testing.assert_allclose(statistic(after).mean(0), statistic(before).mean(0), atol=0.008)
+
+
+def test_bundles_keep_the_posterior_though_the_approximation_is_wrong():
+    """Bundles of three and two effects, a single effect and a partner, under a learnt rate."""
+    rng, leader = np.random.default_rng(1), np.array([0, 1, 0, 3, 0, 3])
+    design, scale = rng.normal(size=(12, 7)), rng.uniform(0.4, 1, 6)
+    design[:, [0, 2, 4]] -= design[:, [0, 2, 4]].mean(1, keepdims=True)  # one flat direction
+    precision, pull = design.T @ design, design.T @ rng.normal(0, 1.4, 12)
+    parts, weights = [], []
+    for graph in itertools.product((False, True), repeat=3):
+        kept = np.append(np.array(graph)[np.unique(leader, return_inverse=True)[1]], True)
+        covariance = np.linalg.inv((precision + np.diag([*scale**-2, 0]))[np.ix_(kept, kept)])
+        mean, part = covariance @ pull[kept], np.zeros((CHAINS, 7), np.float32)
+        part[:, kept] = rng.multivariate_normal(mean, covariance, CHAINS)
+        prior = special.beta(A + sum(graph), B + 3 - sum(graph)) / np.prod(scale[kept[:6]])
+        weights.append(prior * np.sqrt(np.linalg.det(covariance)) * np.exp(mean @ pull[kept] / 2))
+        parts.append(part)
+    before = np.array(parts)[rng.choice(8, CHAINS, p=weights / np.sum(weights)), range(CHAINS)]
+    curvature, selected = (precision + np.eye(7)).astype(np.float32), np.arange(7) < 6
+    bundles = Bundles.of(leader, curvature)
+    wrong = Surrogate(np.zeros(7), 0.8 * pull, curvature, 0.8)
+    odds = np.full(7, A), np.full(7, B + 2)
+    priors = Priors(np.append(scale**-2, 0), np.zeros(7, bool), selected - 1, *odds, selected)
+
+    def moved(z, uniforms):
+        joint = bundles.updates(curvature, 0.8, priors.precision, uniforms[4:].ravel())
+        runs = uniforms[:4], 7, 4, False
+        return gibbs_blocks(
+            lambda z: z @ pull - z @ precision @ z / 2, z, wrong, priors, *runs, joint
+        )[0].z
+
+    after = jax.jit(jax.vmap(moved))(before, rng.uniform(1e-7, 1 - 1e-7, (CHAINS, 6, 28)))
+    on = np.asarray(after != 0)
+    assert np.array_equal(on[:, :6], on[:, leader])
+    assert np.mean(on != (before != 0), axis=0)[:6].min() > 0.05
+    for statistic in (lambda x: x != 0, np.asarray, np.square):
+        np.testing.assert_allclose(statistic(after).mean(0), statistic(before).mean(0), atol=0.01)
 
 
 def test_a_positive_effect_that_the_data_push_far_below_zero():

@@ -21,6 +21,18 @@ from .spaces import Space
 _RATHER_LIST = 1.5
 
 
+def _sizes(space: Space, gaps: np.ndarray) -> np.ndarray:
+    highest = np.asarray(np.inf if space.highest is None else space.highest, float)
+    real = np.isin(range(gaps.shape[1]), space.continuous)
+    return np.where(gaps, np.where(real, np.inf, highest) + 1, 1)
+
+
+def possible_completions(space: Space, gaps: np.ndarray) -> np.ndarray:
+    """In how many ways each row can be completed, which may be infinitely many."""
+    with np.errstate(over="ignore"):
+        return _sizes(space, gaps).prod(1)
+
+
 @dataclass(frozen=True, eq=False)
 class Completions:
     """Complete rows, in the order of the observations. Saved models name this class."""
@@ -37,11 +49,7 @@ class Completions:
     @classmethod
     def planned(cls, space: Space, y: np.ndarray, gaps: np.ndarray, draws: Any) -> "Completions":
         """With equal shares. Those to be drawn, `draws` to a row, start as copies of the row."""
-        highest = np.asarray(np.inf if space.highest is None else space.highest, float)
-        real = np.isin(range(y.shape[1]), space.continuous)
-        sizes = np.where(gaps, np.where(real, np.inf, highest) + 1, 1)
-        with np.errstate(over="ignore"):
-            states = sizes.prod(1)
+        sizes, states = _sizes(space, gaps), possible_completions(space, gaps)
         listed = states <= _RATHER_LIST * np.asarray(draws)
         count = np.where(listed, states, draws).astype(int)
         source = np.repeat(np.arange(len(y)), count)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -164,12 +165,33 @@ class Energy:
         variance = -1 / (up + down)
         return y[blocks] + step * variance * (up - down) / 2, step * jnp.sqrt(variance)
 
+    def log_weights(
+        self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
+    ) -> jax.Array:
+        """`log_ratios` for any moves: -inf for those that lead to no state."""
+        valid = self.space.allows(y, shift, blocks) & self.allows(y, shift, blocks, inputs)
+        ratios = self.log_ratios(y, jnp.where(valid, shift, 0), blocks, inputs, layout)
+        return jnp.where(valid & ~jnp.isnan(ratios), ratios, -jnp.inf)
+
     def count_terms(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
         """Minus the log of each site's full conditional on `Counts`, for y (sites, rows)."""
+        return self._tilted_terms(y, inputs, layout)
+
+    def count_means(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
+        """The mean of each of those conditionals; NaN where it has none."""
+        zero = jnp.zeros((), y.dtype)
+        terms, gap = jax.jvp(partial(self._tilted_terms, y, inputs, layout), (zero,), (zero + 1,))
+        return jnp.where(jnp.isfinite(terms), y + gap, jnp.nan)
+
+    def _tilted_terms(
+        self, y: jax.Array, inputs: Inputs, layout: Layout, tilt: AnyArray = None
+    ) -> jax.Array:
+        """`count_terms` for q times exp(tilt x count)."""
         layout, shared = layout._replace(unit_steps=False), layout.sites == 1 and not layout.per_row
 
         def ratios(y: jax.Array, shift: jax.Array) -> jax.Array:
-            return self.log_ratios(y, shift, ALL, inputs, layout)
+            plain = self.log_ratios(y, shift, ALL, inputs, layout)
+            return plain if tilt is None else plain + tilt * shift
 
         return conditional_terms(ratios, y, shared, layout.integer)
 

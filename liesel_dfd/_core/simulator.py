@@ -235,10 +235,7 @@ class Simulator:
     def _log_weights(
         self, y: jax.Array, shift: jax.Array, blocks: AnyArray, inputs: Inputs
     ) -> jax.Array:
-        energy = self.energy
-        valid = energy.space.allows(y, shift, blocks) & energy.allows(y, shift, blocks, inputs)
-        ratios = energy.log_ratios(y, jnp.where(valid, shift, 0), blocks, inputs, self.layout)
-        return jnp.where(valid & ~jnp.isnan(ratios), ratios, -jnp.inf)
+        return self.energy.log_weights(y, shift, blocks, inputs, self.layout)
 
     def _resample(
         self, key: jax.Array, noise: jax.Array, y: jax.Array, blocks: jax.Array, inputs: Inputs

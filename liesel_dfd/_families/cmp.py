@@ -15,7 +15,7 @@ from .._core.losses import softplus
 from .._core.spaces import Counts
 from .._jax.arrays import AnyArray
 from .base import Accepts, Family, Prior, Regression, by_site, log_factorial_ratio
-from .cmp_distribution import Distribution
+from .cmp_distribution import Distribution, mean_at_rate
 
 
 def tails_fall(log_rate: AnyArray, dispersion: AnyArray) -> jax.Array:
@@ -161,6 +161,14 @@ class CMP(Family):
         log_extra = jnp.log(jnp.maximum(extra, jnp.finfo(y.dtype).tiny))
         log_prob = jnp.where(y == 0, jnp.logaddexp(log_extra, log_prob), log_prob)
         return jnp.where(counts.exists & (extra >= 0) & (extra <= 1), -log_prob, jnp.inf)
+
+    def count_means(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
+        own = {name: by_site(name, inputs, layout, ALL) for name in inputs}
+        if "log_mean" in own:
+            mean = jnp.where(own["dispersion"] >= 0, jnp.exp(own["log_mean"]), jnp.nan)
+        else:
+            mean = mean_at_rate(own["log_rate"], own["dispersion"])
+        return jnp.broadcast_to(mean * (1 - own.get("zero_inflation", 0.0)), y.shape)
 
     def check(self, y: np.ndarray, inputs: Inputs) -> None:
         extra = np.asarray(inputs.get("zero_inflation", 0))

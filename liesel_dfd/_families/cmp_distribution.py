@@ -173,6 +173,17 @@ def _floats(place: jax.Array, dispersion: jax.Array) -> tuple[jax.Array, jax.Arr
     return jnp.broadcast_arrays(place, dispersion)[0].astype(float), dispersion.astype(float)
 
 
+def mean_at_rate(log_rate: jax.Array, dispersion: jax.Array) -> jax.Array:
+    """The slope of the log normaliser, which is -log p(0); NaN where there is no distribution."""
+    log_rate, dispersion = _floats(log_rate, dispersion)
+
+    def log_normaliser(log_rate: jax.Array) -> jax.Array:
+        return -Distribution.with_rate(log_rate, dispersion).log_prob(jnp.zeros_like(log_rate))
+
+    value, mean = jax.jvp(log_normaliser, (log_rate,), (jnp.ones_like(log_rate),))
+    return jnp.where(jnp.isfinite(value), mean, jnp.nan)
+
+
 class Distribution(NamedTuple):
     """`middle` is the centre - 1. Where `exists` is False, the rest is finite but meaningless."""
 

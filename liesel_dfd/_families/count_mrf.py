@@ -12,7 +12,7 @@ from .._core.spaces import Counts
 from .._jax.arrays import AnyArray
 from .base import Accepts, Prior, Regression, by_site, log_factorial_ratio
 from .cmp import CMP, tails_fall, tightness
-from .cmp_distribution import Distribution
+from .cmp_distribution import Distribution, mean_at_rate
 from .network import Network
 
 
@@ -91,6 +91,9 @@ class CountMRF(Network):
 
     def count_terms(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
         return -Distribution.with_rate(*self._conditionals(y, inputs, layout)).log_prob(y)
+
+    def count_means(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
+        return mean_at_rate(*self._conditionals(y, inputs, layout))
 
     def natural_parameters(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
         return jnp.stack(jnp.broadcast_arrays(*self._conditionals(y, inputs, layout)))
