@@ -12,12 +12,14 @@ import numpy as np
 import pandas as pd
 
 from .._core.energy import Layout
-from .._core.spaces import Labels
+from .._core.mixed_space import Mixed
+from .._core.spaces import Labels, Space
 from .._model.labels import entry_labels, site_labels
 from .._model.nodes import LossNode
 
 _MOST_BINS = 40
 _MOST_LEVELS = 20
+_QUANTILES = 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98
 # Past this many sites, pairs are taken within runs of columns, to keep their number the same.
 _ALL_PAIRS_SITES = 300
 _GRID_STEPS = {
@@ -50,6 +52,8 @@ def standard_statistics(node: LossNode, y: np.ndarray, shown: np.ndarray) -> dic
     """They read only the cells that are `shown`, of shape (rows, sites)."""
     space, labels, kept = node.energy.space, site_labels(node), kept_sites(node)
     _, rows, sites = y.shape
+    if isinstance(space, Mixed):
+        return _of_mixed_columns(y, shown, labels, space)
     width = None if space.highest is None else int(np.max(space.highest)) + 1
     fixed_total, binary = space.keeps_total, width == 2
     unordered = not space.ordered and not binary
@@ -78,7 +82,7 @@ def standard_statistics(node: LossNode, y: np.ndarray, shown: np.ndarray) -> dic
         images, kept = y.reshape(len(y), rows, *kept.shape), kept & shown.reshape(-1, *kept.shape)
         found["association"] = _agreement(images, kept, bool(periodic))
     elif sites > 1 and rows > 2:
-        found["association"] = _association(y, shown, labels, width if unordered else None)
+        found["association"] = _association(y, shown, labels, space)
     if sites > 1 and not (grid or unordered or fixed_total):
         found["row totals"] = _histogram(y.sum(2, where=shown))
     if not by_level:
@@ -86,11 +90,28 @@ def standard_statistics(node: LossNode, y: np.ndarray, shown: np.ndarray) -> dic
     return {name: statistic for name, statistic in found.items() if statistic.labels}
 
 
+def _of_mixed_columns(
+    y: np.ndarray, shown: np.ndarray, labels: Labels, space: Mixed
+) -> dict[str, Statistic]:
+    found = {}
+    if not space.is_continuous.all():
+        found["margins"] = _level_shares(y, shown, labels, space.highest)
+    if real := [site for site in space.continuous if shown[:, site].any()]:
+        values = [np.quantile(y[:, shown[:, site], site], _QUANTILES, axis=1) for site in real]
+        names = [f"{labels.names[site]}, {q:.0%}" for site in real for q in _QUANTILES]
+        found["quantiles"] = Statistic(np.concatenate(values).T, names)
+    if y.shape[2] > 1 and y.shape[1] > 2:
+        found["association"] = _association(y, shown, labels, space)
+    return found
+
+
 def _level_shares(y: np.ndarray, shown: np.ndarray, labels: Labels, highest: Any) -> Statistic:
     shares, names = [], []
     for site, top in enumerate(np.broadcast_to(highest, y.shape[2])):
+        if not top:
+            continue
         levels = labels.levels[site] if labels.levels else ()
-        sets = y[:, shown[:, site], site]
+        sets = y[:, shown[:, site], site].astype(int, copy=False)
         shares.append([np.bincount(one, minlength=top + 1) / max(len(one), 1) for one in sets])
         spelled = [levels[k] if k < len(levels) else f"level {k}" for k in range(top + 1)]
         names += [f"{labels.names[site]}, {level}" for level in spelled]
@@ -112,33 +133,33 @@ def _correlations(y: np.ndarray, shown: np.ndarray) -> np.ndarray:
     return products / np.where(lengths > 0, lengths, np.inf)
 
 
-def _cramers_v(y: np.ndarray, shown: np.ndarray, width: int) -> np.ndarray:
-    """With gaps, it shrinks by the share of rows that show both columns."""
-    rows, sites = y.shape
-    holds = (y[..., None] == np.arange(width)) & shown[..., None]
-    counts = holds.sum(0)
-    expected = shown[..., None] * counts / np.maximum(shown.sum(0), 1)[:, None]
-    unit = ((holds - expected) / np.sqrt(np.maximum(counts, 1))).reshape(rows, -1)
-    phi_squared = ((unit.T @ unit) ** 2).reshape(sites, width, sites, width).sum((1, 3))
-    free = np.maximum((counts > 0).sum(1) - 1, 1)
-    return np.sqrt(phi_squared / np.minimum.outer(free, free))
+def _associations(y: np.ndarray, shown: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Correlations; Cramér's V or the correlation ratio where a column has unordered `labels`."""
+    if not labels.any():
+        return _correlations(y, shown)
+    counts = np.maximum(labels, 1)
+    site, firsts = np.repeat(np.arange(len(counts)), counts), counts.cumsum() - counts
+    unordered, shown = labels[site] > 0, shown[:, site]
+    columns = np.where(unordered, y[:, site] == np.arange(len(site)) - firsts[site], y[:, site])
+    r = _correlations(columns, shown)
+    shares = unordered * np.sum(columns, 0, where=shown) / np.maximum(shown.sum(0), 1)
+    squares = r**2 * np.outer(1 - shares, 1 - shares)
+    squares = np.add.reduceat(np.add.reduceat(squares, firsts, 0), firsts, 1)
+    free = np.maximum(np.bincount(site, shares > 0) - 1, 1)
+    sizes = np.sqrt(squares / np.minimum.outer(free, free))
+    return np.where(np.add.outer(labels, labels) > 0, sizes, r[np.ix_(firsts, firsts)])
 
 
-def _association(
-    y: np.ndarray, shown: np.ndarray, labels: Labels, unordered_width: int | None
-) -> Statistic:
-    def matrix(one: np.ndarray, shown: np.ndarray) -> np.ndarray:
-        if unordered_width is None:
-            return _correlations(one, shown)
-        return _cramers_v(one, shown, unordered_width)
-
+def _association(y: np.ndarray, shown: np.ndarray, labels: Labels, space: Space) -> Statistic:
+    unordered = space.unordered_sites(y.shape[2]) * (np.asarray(space.highest or 0) + 1)
     sites, values, names = y.shape[2], [], []
     run = max(2, _ALL_PAIRS_SITES**2 // sites)
     for start in range(0, sites, run):
         some = labels.names[start : start + run]
         upper = np.triu_indices(len(some), 1)
         part = slice(start, start + run)
-        values.append([matrix(one, shown[:, part])[upper] for one in y[..., part]])
+        own = shown[:, part], unordered[part]
+        values.append([_associations(one, *own)[upper] for one in y[..., part]])
         names += [f"{first}-{second}" for first, second in itertools.combinations(some, 2)]
     return Statistic(np.concatenate(values, axis=1), names, 1 / y.shape[1])
 

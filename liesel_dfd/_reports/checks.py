@@ -94,7 +94,8 @@ def predictive_check(
     ``margins``     each site's mean, or its share of each level
     ``association`` each pair's correlation, or Cramér's V for labels with no order; on a
                     lattice, the share of nearby cells that agree
-    ``row totals``  the histogram of the rows' sums
+    ``row totals``  the histogram of the rows' sums, unless the columns are of mixed kinds
+    ``quantiles``   of each continuous column, from 2% to 98%
     ``counts``      the histogram of counts, with each site's ``spread`` (sd) and ``zeros``
     =============== ===========================================================================
 
