@@ -13,6 +13,7 @@ import numpy as np
 from .._core.completions import Completions
 from .._core.correction import Correction
 from .._core.energy import Energy, Inputs, Layout
+from .._core.grouped import BY, Grouped
 from .._core.log_q import energy_of
 from .._core.loss_table import LossTable, build_table
 from .._core.losses import Loss
@@ -156,6 +157,11 @@ class LossNode(lsl.Dist):
     def observe(self, data: Any) -> Observations:
         """Check data, and describe their rows as this node does."""
         return observe(data, self.energy, self.labels, self.rows, self.missing)
+
+    @property
+    def by(self) -> lsl.Node | None:
+        """The node that holds the rows' groups, if there are any."""
+        return self.kwinputs[BY] if isinstance(self.energy, Grouped) else None
 
     def _checked_data(self, data: Any, with_inputs: bool = True) -> Any:
         """Refuse bad data before they replace the old."""
