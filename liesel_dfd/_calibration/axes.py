@@ -135,7 +135,7 @@ def _for_the_rows(
         held = scores if grouped is None else surface.scores(x, basis * ~grouped.small[:, None])
         axes = scores.products + (0 if grouped is None else grouped.penalty @ basis)
         small = np.zeros(len(x), bool) if grouped is None else grouped.small
-        variance = with_clusters(surface, held.by_row, axes, variance, small)
+        variance = with_clusters(surface, x, basis, held.by_row, axes, variance, small)
     if table.completions is not None:
         lost = lost_curvature(surface, x, basis, scores.by_row)
         variance = with_missing_cells(variance, lost, untold @ basis)

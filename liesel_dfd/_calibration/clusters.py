@@ -13,10 +13,12 @@ from scipy import linalg, sparse, stats
 from .._core.loss_table import LossTable
 from .._estimation.matrices import positive_root
 from .._estimation.surface import Surface
+from .._estimation.weights import Weights
 
 # The least variance of the log design effects of one variable, about their mean.
 _LEAST_SPREAD = 0.05
 _LEAST_FREEDOM = 2.0
+_PROBES, _STEP, _MOST_LEVERAGE = 12, 1e-5, 0.7
 
 
 def _cluster_sums(table: LossTable, by_row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +44,13 @@ def design_effects(table: LossTable, by_row: np.ndarray) -> np.ndarray:
 
 
 def with_clusters(
-    surface: Surface, by_row: np.ndarray, axes: np.ndarray, variance: np.ndarray, small: np.ndarray
+    surface: Surface,
+    x: np.ndarray,
+    basis: np.ndarray,
+    by_row: np.ndarray,
+    axes: np.ndarray,
+    variance: np.ndarray,
+    small: np.ndarray,
 ) -> np.ndarray:
     """The `variance` of independent rows, times the design effects.
 
@@ -63,12 +71,20 @@ def with_clusters(
     order = np.concatenate([places.ravel() for places in entries])
     variable = np.repeat(np.arange(len(entries)), [places.size for places in entries])
     rotation, _ = linalg.qr(root @ axes[order].T, mode="economic")
-    sums, squares = _cluster_sums(table, by_row @ linalg.solve_triangular(root, rotation))
+    turned, variable = linalg.solve_triangular(root, rotation), variable[: rotation.shape[1]]
+    sums, squares = _cluster_sums(table, by_row @ turned)
 
     lengths = np.sqrt(np.sum(sums**2, 0) + 1e-12)
     effects = lengths**2 / (1.0 if whole else squares.sum(0) + 1e-12)
     freedom = _freedom(squares)
-    effects, trust = _pooled(effects * (freedom + 1) / freedom, freedom, variable[: len(effects)])
+    left = freedom / (freedom + 1)
+    if not whole:
+        moves = sums @ (rotation.T @ root) @ basis.T
+        # Squared, as in the jackknife: a nonlinear fit to few clusters also overshoots.
+        left = np.minimum(
+            left, (1 - _leverage(surface, x, moves, basis @ turned, sums, variable)) ** 2
+        )
+    effects, trust = _pooled(effects / left, freedom, variable)
     effects = np.maximum(effects, float(whole)) * _allowance(freedom, trust)
     unit = sums / lengths
     correlation, count = unit.T @ unit, len(unit)
@@ -78,6 +94,41 @@ def with_clusters(
     np.fill_diagonal(correlation, 1)
     back = np.sqrt(effects)[:, None] * (rotation.T @ root)
     return back.T @ correlation @ back
+
+
+def _leverage(
+    surface: Surface,
+    x: np.ndarray,
+    moves: np.ndarray,
+    directions: np.ndarray,
+    sums: np.ndarray,
+    variable: np.ndarray,
+) -> np.ndarray:
+    """The share of a cluster's score that the fit absorbs, pooled over each variable.
+
+    It is that of Bell and McCaffrey (2002), for `moves` of the estimate without each cluster.
+    """
+    table, cluster, mass = (
+        surface.table,
+        surface.table.observed.cluster,
+        surface.table.observed.mass(),
+    )
+    assert cluster is not None
+    codes = np.unique(cluster[mass > 0])
+    # Clusters are drawn in proportion to their squared scores, so that none that matters is missed.
+    sizes = np.sum(sums**2, axis=1) + np.finfo(float).tiny
+    steps = (np.arange(_PROBES) + 0.5) / _PROBES
+    drawn, times = np.unique(
+        np.searchsorted(sizes.cumsum(), steps * sizes.sum()), return_counts=True
+    )
+    absorbed, total = np.zeros((2, sums.shape[1]))
+    for number, weight in zip(drawn, times / sizes[drawn], strict=True):
+        own = Weights(own=(mass * (cluster == codes[number])) @ table.members @ table.incidence)
+        ahead, here = (surface.at(x + step * moves[number], "slope", own) for step in (_STEP, 0))
+        absorbed += weight * sums[number] * np.nan_to_num((ahead - here) @ directions / _STEP)
+        total += weight * sums[number] ** 2
+    share = np.bincount(variable, absorbed) / np.maximum(np.bincount(variable, total), 1e-300)
+    return np.clip(share, 0, _MOST_LEVERAGE)[variable]
 
 
 def _freedom(squares: np.ndarray) -> np.ndarray:
@@ -94,10 +145,10 @@ def _pooled(
     for own in (variable == number for number in np.unique(variable)):
         noise, weights = 2 / freedom[own], freedom[own] / freedom[own].sum()
         mean = weights @ effects[own]
-        logs = np.log(np.maximum(effects[own], mean / 20))
+        logs = np.log(np.maximum(effects[own], mean / 50))
         spread = max(weights @ ((logs - weights @ logs) ** 2 - noise), _LEAST_SPREAD)
         trust = spread / (spread + noise)
-        pooled[own] = trust * effects[own] + (1 - trust) * mean
+        pooled[own] = np.exp(trust * logs) * mean ** (1 - trust)
         left[own] = trust + (1 - trust) * weights
     return pooled, left
 

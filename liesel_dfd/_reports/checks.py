@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
+import jax
 import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
+from .._jax.arrays import as_key
 from .._model.labels import site_labels
 from .._model.nodes import loss_node_of
 from .check_rows import by_weight, completed_codes, design_factors
@@ -145,7 +147,10 @@ def predictive_check(
         )
     node, posterior = loss_node_of(target), Posterior(target, results)
     posterior.require(node.energy_inputs.values(), "A predictive check")
-    seen, rng = node.observations, np.random.default_rng(0)
+    seen, rng = (
+        node.observations,
+        np.random.default_rng([*jax.random.key_data(as_key(seed)).tolist(), 1]),
+    )
     chosen = by_weight(seen.rows)
     source = seen.rows.repeated()[chosen]
     everything = np.ones((len(source), seen.codes.shape[1]), bool)
