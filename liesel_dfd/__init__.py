@@ -30,13 +30,17 @@ from ._model.nodes import LossNode
 from ._model.not_calibrated import NotCalibratedError
 from ._model.response import response
 from ._model.spike import spike_and_slab
+from ._reports.centrality import centrality, compare_centrality
 from ._reports.checks import PredictiveCheck, predictive_check
 from ._reports.draws import ConvergenceWarning
 from ._reports.export import to_arviz
+from ._reports.network import adjacency, to_networkx
+from ._reports.plots.centrality import plot_centrality
 from ._reports.plots.checks import plot_check
 from ._reports.plots.intervals import plot_intervals, plot_temperatures
 from ._reports.plots.lattice import plot_lattice
-from ._reports.plots.networks import plot_couplings, plot_network
+from ._reports.plots.matrices import plot_couplings, plot_evidence
+from ._reports.plots.networks import network_layout, plot_network
 from ._reports.pointwise import pointwise_loss
 from ._reports.simulate import simulate
 from ._reports.summaries import edges, summary
@@ -74,10 +78,13 @@ __all__ = [
     "Prior",
     "Pseudolikelihood",
     "SimulationError",
+    "adjacency",
     "attach_conjugate_gibbs",
     "attach_gibbs",
     "attach_nuts",
     "calibrate",
+    "centrality",
+    "compare_centrality",
     "cross_validate",
     "edges",
     "encode",
@@ -85,8 +92,11 @@ __all__ = [
     "horseshoe",
     "load",
     "minimize",
+    "network_layout",
+    "plot_centrality",
     "plot_check",
     "plot_couplings",
+    "plot_evidence",
     "plot_intervals",
     "plot_lattice",
     "plot_network",
@@ -98,4 +108,5 @@ __all__ = [
     "spike_and_slab",
     "summary",
     "to_arviz",
+    "to_networkx",
 ]

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import slow_except
-from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.text import Text
 
@@ -58,6 +57,7 @@ def test_names_are_shown_as_typed_and_stand_out(small, check, style):
     plots = [
         lambda ax: dfd.plot_network(model, draws, ax=ax),
         lambda ax: dfd.plot_couplings(model, draws, ax=ax),
+        lambda ax: dfd.plot_centrality(model, draws, communities=NAMES, ax=ax),
         lambda ax: dfd.plot_intervals(model, draws, ax=ax),
         lambda ax: dfd.plot_temperatures(model, {1: draws, 2: draws}, variables="field", ax=ax),
         lambda ax: dfd.plot_check(check, "margins", ax=ax),
@@ -72,16 +72,6 @@ def test_names_are_shown_as_typed_and_stand_out(small, check, style):
                 contrast = np.subtract(to_rgb(showing[0].get_color()), ax.get_facecolor()[:3])
                 assert np.abs(contrast).min() > 0.5
     assert len(plt.get_fignums()) == len(plots)
-
-
-def test_the_network_shows_sign_by_dashes_and_size_by_width(small):
-    corners = dict(zip(NAMES, [(0, 0), (2, 0), (2, 2), (0, 2)], strict=True))
-    ax = dfd.plot_network(*small, positions=corners)
-    positive, negative = (c for c in ax.collections if isinstance(c, LineCollection))
-    np.testing.assert_allclose([s[[0, -1]] for s in positive.get_segments()], [[[-1, -1], [1, -1]]])
-    np.testing.assert_allclose([s[[0, -1]] for s in negative.get_segments()], [[[-1, -1], [-1, 1]]])
-    assert positive.get_linestyle()[0][1] is None and negative.get_linestyle()[0][1] is not None
-    assert positive.get_linewidth()[0] > 1.5 * negative.get_linewidth()[0]
 
 
 @pytest.mark.parametrize("sites", slow_except([6, 60], 6))

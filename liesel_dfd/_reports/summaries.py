@@ -113,12 +113,18 @@ def entry_table(
 
 
 class Graph(NamedTuple):
-    """A network's sites, the two sites of each coupling, and the couplings' table."""
+    """A network's sites, the two sites of each coupling, and the couplings' table.
+
+    `draws`, of shape (edges, chain, draw), are the weights that figures draw and centralities sum.
+    Those that are not `signed` are sizes.
+    """
 
     sites: tuple[str, ...]
     pairs: np.ndarray
     table: pd.DataFrame
     input_name: str
+    draws: np.ndarray
+    signed: np.ndarray
 
 
 @takes_fit
@@ -164,7 +170,7 @@ def graph_of(target: lsl.Var | lsl.Model, results: Any, level: float, diagnose: 
     first, second = np.array(labels.names, object)[pairs.T]
     index = pd.Index(family.input_labels(name, (len(pairs),), labels)[0], name="edge")
     table = pd.DataFrame({"site_1": first, "site_2": second, **columns}, index)
-    return Graph(labels.names, pairs, table, name)
+    return Graph(labels.names, pairs, table, name, draws, np.ones(len(pairs), bool))
 
 
 def _by_pair(values: np.ndarray, pairs: np.ndarray, leading: int) -> np.ndarray:

@@ -1,24 +1,60 @@
-"""`plot_network` and `plot_couplings`."""
+"""`plot_network` and `network_layout`."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import liesel.model as lsl
 import numpy as np
+import pandas as pd
 
+from ..._data.columns import preview
 from ..draws import takes_fit
-from ..summaries import Graph, graph_of
-from . import style
-from .style import AS_TYPED, BLUE, GREY, ORANGE, Axes
+from ..network import as_matrix, network_of, selected_weights
+from ..sites import by_site, communities_of
+from ..summaries import Graph
+from . import drawing, layout, style
+from .drawing import Key, Lines, Sites
+from .style import BLUE, GREY, ORANGE, Axes
 
-# Up to this many sites, horizontal names around a circle do not run into each other.
-_FEW_SITES = 12
+DASHED, DOTTED = (4.0, 1.6), (1.2, 1.4)
 
 
-def _rule(graph: Graph, level: float) -> str:
+def selection_rule(graph: Graph, level: float) -> str:
     if "inclusion" in graph.table:
         return "inclusion probability ≥ 0.5"
     return f"{style.percent(level)} interval excludes 0"
+
+
+@takes_fit
+def network_layout(
+    target: lsl.Var | lsl.Model,
+    results: Any = None,
+    *,
+    group: Any = None,
+    level: float = 0.95,
+    seed: int = 0,
+) -> dict[str, tuple[float, float]]:
+    """The points at which `plot_network` puts the sites, to pass as `positions` to other plots.
+
+    Selected edges pull by the size of their weight, whatever its sign, and all sites repel each
+    other. The same network gives the same layout; another `seed` may give another one.
+    The other arguments are those of `edges`.
+
+    Examples
+    --------
+    >>> model = lsl.Model([dfd.response(dfd.Ising(), pd.DataFrame(np.eye(3), columns=[*"abc"]))])
+    >>> draws = {"coupling": np.random.default_rng(0).normal([0, 2, -1], 0.2, (2, 100, 3))}
+    >>> list(dfd.network_layout(model, draws))
+    ['a', 'b', 'c']
+    """
+    graph = network_of(target, results, level, group)
+    points = _default_points(graph, seed).tolist()
+    return {site: (x, y) for site, (x, y) in zip(graph.sites, points, strict=True)}
+
+
+def _default_points(graph: Graph, seed: int = 0) -> np.ndarray:
+    return layout.force_directed(as_matrix(graph, selected_weights(graph)), seed)
 
 
 @takes_fit
@@ -26,21 +62,41 @@ def plot_network(
     target: lsl.Var | lsl.Model,
     results: Any = None,
     *,
+    communities: Any = None,
+    rings: Any = None,
+    cutoff: float = 0.0,
+    maximum: float | None = None,
+    positions: Mapping[str, Any] | str | None = None,
+    labels: Mapping[str, str] | None = None,
+    group: Any = None,
     level: float = 0.95,
-    positions: Mapping[str, Any] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the edges that `edges` selects: solid if positive, dashed if negative.
+    """Draw the edges that `edges` selects, wider and darker the larger their weight.
 
-    A line's width follows the size of the posterior mean. Sites without an edge are hollow.
+    Positive edges are solid and blue, negative ones dashed and orange, and those without a sign
+    dotted and grey. Names go in the discs if they fit, or else beside them. If there is no room
+    for that either, the sites are numbered and listed below.
 
     Parameters
     ----------
-    target, results, level
+    target, results, group, level
         As in `edges`.
+    communities
+        Sets of sites to colour, as in `centrality`. They do not move the sites.
+    rings
+        The table from `predictability`, or a share from 0 to 1 by site. It fills a ring around
+        each site, clockwise from the top. Negative values leave it empty.
+    cutoff
+        Edges with a smaller absolute weight are left out. The sites stay where they are.
+    maximum
+        The weight of the widest line; by default the largest. Give plots that are to be compared
+        the same one.
     positions
-        A point (x, y) for each site's name, such as a NetworkX layout. By default the sites lie
-        on a circle, clockwise from the top, so that figures of the same data can be compared.
+        A point (x, y) for each site's name, or ``"circle"``. By default, those of
+        `network_layout`, which are the same for each `group`.
+    labels
+        Texts to show in place of the sites' names.
     ax
         By default, those of a new figure.
 
@@ -51,161 +107,124 @@ def plot_network(
     >>> dfd.plot_network(model, draws).get_title()
     '2 of 3 edges: 95% interval excludes 0'
     """
-    from matplotlib.collections import LineCollection
-    from matplotlib.lines import Line2D
-
-    graph = graph_of(target, results, level, diagnose=False)
-    count, chosen = len(graph.sites), graph.table["selected"].to_numpy()
-    angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
-    circle = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    points = circle if positions is None else _points(positions, graph.sites)
-    side = float(np.clip(3.5 + count / 12, 5, 14))
-    ax = style.axes(ax, side + 0.5, side + 0.5)
-    mean, pairs = graph.table["mean"].to_numpy()[chosen], graph.pairs[chosen]
-    largest = np.abs(mean).max(initial=0) or 1.0
-    thickest = float(np.clip(30 / np.sqrt(len(mean) + 1), 1.5, 4.5))
-
-    def stroke(value: float) -> dict[str, Any]:
-        return {
-            "linewidth": thickest * (0.15 + 0.85 * abs(value) / largest),
-            "color": BLUE if value > 0 else ORANGE,
-            "linestyle": "solid" if value > 0 else (0, (3, 1.5)),
-        }
-
-    radial = positions is None and count > _FEW_SITES
-    curves = _curves(points[pairs], bent=radial)
-    for sign in (mean > 0, mean < 0):
-        if sign.any():
-            widths = [stroke(value)["linewidth"] for value in mean[sign]]
-            look: dict[str, Any] = stroke(mean[sign][0]) | {"linewidth": widths}
-            ax.add_collection(LineCollection(list(curves[sign]), alpha=0.9, **look))
-    room = style.size_in_points(ax).min()
-    size = style.font_size(ax, 2 * room / count)
-    joined = np.isin(np.arange(count), pairs)
-    fill = [style.ink(ax) if is_joined else ax.get_facecolor() for is_joined in joined]
-    x, y = points.T
-    ax.scatter(x, y, s=0.7 * size**2, facecolors=fill, edgecolors=style.ink(ax), zorder=3)
-    outwards = circle if positions is None else np.tile([0.0, 1.0], (count, 1))
-    for name, point, direction in zip(graph.sites, points, outwards, strict=True):
-        _name_site(ax, name, point, direction, size, radial)
-    # Leave room for the names inside the axes. A letter is about 0.6 of the font's size wide.
-    longest = 0.6 * size * max(map(len, graph.sites)) + size
-    wide = 1 / max(0.4, 1 - 2 * longest / room)
-    high = wide if radial else 1 / max(0.4, 1 - 6 * size / room)
-    ax.set(xlim=(-wide, wide), ylim=(-high, high), aspect="equal")
-    ax.set_axis_off()
-    ax.set_title(f"{len(mean):,} of {len(chosen):,} edges: {_rule(graph, level)}")
-    samples = [v for v in largest * np.array([1, 1 / 3, -1 / 3, -1]) if (v * mean > 0).any()]
-    if samples:
-        handles = [Line2D([], [], **stroke(value)) for value in samples]
-        style.legend(
-            ax,
-            handles,
-            [f"{value:+.2g}".replace("-", "−") for value in samples],
-            title=f"Posterior mean {graph.input_name}",
-            loc="upper center",
-            bbox_to_anchor=(0.5, 0),
-            ncols=len(samples),
-            handlelength=3.5,
-            columnspacing=1,
-        )
-    return ax
+    graph = network_of(target, results, level, group)
+    if isinstance(rings, pd.DataFrame):
+        rings = _predictability_in(rings, group)
+    count = f"{graph.table['selected'].sum():,} of {len(graph.table):,} edges"
+    return draw_network(
+        graph,
+        title=f"{style.group_prefix(group)}{count}: {selection_rule(graph, level)}",
+        what=f"Posterior mean {graph.input_name}",
+        positions=positions,
+        layout_from=graph if group is None else network_of(target, results, level),
+        communities=communities,
+        cutoff=cutoff,
+        maximum=maximum,
+        rings=rings,
+        labels=labels,
+        ax=ax,
+    )
 
 
-def _points(positions: Mapping[str, Any], sites: tuple[str, ...]) -> np.ndarray:
-    """The given positions, scaled into the square from -1 to 1."""
-    by_name = {str(name): point for name, point in dict(positions).items()}
-    # The site TP53[WT] is also known by its column's name.
-    sites = tuple(name if name in by_name else name.rsplit("[", 1)[0] for name in sites)
-    if bad := [name for name in sites if np.shape(by_name.get(name, ())) != (2,)]:
+def draw_network(
+    graph: Graph,
+    *,
+    title: str,
+    what: str,
+    positions: Any = None,
+    layout_from: Graph | None = None,
+    communities: Any = None,
+    cutoff: float = 0.0,
+    maximum: float | None = None,
+    rings: Any = None,
+    labels: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The selected edges by the means of their draws. `what` says in the legend what those are."""
+    if not isinstance(cutoff, Real) or not 0 <= cutoff < np.inf:
+        raise ValueError(f"`cutoff` must be a number of at least 0, but got {cutoff!r}.")
+    if maximum is not None and not (isinstance(maximum, Real) and 0 < maximum < np.inf):
+        raise ValueError(f"`maximum` must be a positive number, but got {maximum!r}.")
+    sites = sites_of(layout_from or graph, positions, communities, labels, rings)
+    weights, chosen = selected_weights(graph), graph.table["selected"].to_numpy(bool)
+    shown = chosen & (np.abs(weights) >= cutoff)
+    largest = maximum or np.abs(weights).max() or 1.0
+    widest = float(np.clip(36 / np.sqrt(len(graph.sites)), 3, 7))
+
+    def lines(pairs: np.ndarray, sizes: np.ndarray, colour: str, dashes: Any) -> Lines:
+        share = sizes / largest
+        widths = 0.3 + widest * np.minimum(share, 1.5)
+        return Lines(pairs, widths, np.minimum(0.2 + (share / 0.45) ** 2, 1), colour, dashes)
+
+    drawn, key = [], Key([], [], what)
+    for kind, text, *look in [
+        (graph.signed & (weights > 0), "+{}", BLUE, ()),
+        (graph.signed & (weights < 0), "−{}", ORANGE, DASHED),
+        (~graph.signed, "{}, no sign", GREY, DOTTED),
+    ]:
+        if len(some := np.flatnonzero(kind & shown)):
+            some = some[np.argsort(np.abs(weights[some]))]
+            drawn.append(lines(graph.pairs[some], np.abs(weights[some]), *look))
+            top = maximum or abs(weights[some[-1]])
+            sizes = np.array([float(f"{top:.2g}"), float(f"{top / 4:.1g}")][: len(some)])
+            key.handles.extend(lines(graph.pairs, sizes, *look).samples())
+            key.labels.extend(text.format(f"{size:g}") for size in sizes)
+    if hidden := np.sum(chosen & ~shown):
+        title += f"\n{hidden:,} of them, weaker than {cutoff:g}, not shown"
+    return drawing.draw(sites, drawn, key, title, ax)
+
+
+def sites_of(
+    graph: Graph, positions: Any, communities: Any, labels: Any, rings: Any = None
+) -> Sites:
+    """The options of `plot_network` that concern the sites, checked."""
+    sets, names = communities_of(communities, graph.sites), list(graph.sites)
+    if labels is not None:
+        given = by_site(labels, names, "labels")
+        names = [old if pd.isna(new) else str(new) for old, new in zip(names, given, strict=True)]
+    shares = () if rings is None else _shares(rings, graph.sites)
+    if positions is None:
+        points = _default_points(graph)
+    elif isinstance(positions, str):
+        if positions != "circle":
+            raise ValueError(f"`positions` must be points by site or 'circle'; got {positions!r}.")
+        points = layout.on_circle(sets.order())
+    else:
+        points = _given_points(positions, graph.sites)
+    return Sites(points, names, sets, *shares)
+
+
+def _given_points(positions: Any, sites: tuple[str, ...]) -> np.ndarray:
+    given = by_site(positions, sites, "positions")
+    if bad := [site for site, point in zip(sites, given, strict=True) if np.shape(point) != (2,)]:
         raise ValueError(f"`positions` needs a point (x, y) for every site, but lacks {bad[:8]}.")
-    points = np.array([by_name[name] for name in sites], float)
+    points = np.array(given, float)
     if not np.isfinite(points).all():
         raise ValueError("`positions` must be finite, but some are NaN or infinite.")
-    points -= (points.min(0) + points.max(0)) / 2
-    return points / (np.abs(points).max() or 1)
+    return layout.into_square(points)
 
 
-def _curves(ends: np.ndarray, bent: bool) -> np.ndarray:
-    """Lines between the ends. Bending them inwards shows those between neighbours on a circle."""
-    first, second = ends[:, None, 0], ends[:, None, 1]
-    middle, along = (first + second) / 2, np.linspace(0, 1, 24)[:, None]
-    if bent:
-        middle = (
-            middle * np.clip(0.85 - 0.4 * np.linalg.norm(first - second, axis=2), 0, 1)[:, None]
+def _predictability_in(table: pd.DataFrame, group: Any) -> pd.Series:
+    if "predictability" not in table:
+        raise ValueError(
+            "`rings` must be the table from dfd.predictability, or one column of shares, but got "
+            f"a table of {preview(table.columns)}."
         )
-    return (1 - along) ** 2 * first + 2 * along * (1 - along) * middle + along**2 * second
+    column = table["predictability"].rename("Predictability")
+    if column.index.nlevels == 1:
+        return column
+    groups = {str(name): name for name in column.index.unique(0)}
+    if group is None or str(group) not in groups:
+        raise ValueError(f"`rings` has values for each group. Choose a `group` of {list(groups)}.")
+    return column.loc[groups[str(group)]]
 
 
-def _name_site(
-    ax: Axes, name: str, point: np.ndarray, direction: np.ndarray, size: float, radial: bool
-) -> None:
-    x, y = np.round(direction, 6)
-    place: dict[str, Any] = {
-        "ha": "left" if x > 0 else "right" if x < 0 else "center",
-        "va": "center" if x else "bottom" if y > 0 else "top",
-    }
-    if radial:
-        turn = np.degrees(np.arctan2(y, x)) + (180 if x < 0 else 0)
-        place = {"ha": "right" if x < 0 else "left", "va": "center", "rotation": turn}
-    ax.annotate(
-        name,
-        tuple(point),
-        tuple(0.8 * size * direction),
-        textcoords="offset points",
-        rotation_mode="anchor",
-        fontsize=size,
-        color=style.ink(ax),
-        **place,
-        **AS_TYPED,
-    )
-
-
-@takes_fit
-def plot_couplings(
-    target: lsl.Var | lsl.Model, results: Any = None, *, level: float = 0.95, ax: Axes | None = None
-) -> Axes:
-    """A heat map of the couplings' posterior means, with the sign of each selected edge.
-
-    Pairs that have no coupling are grey. The arguments are those of `plot_network`.
-
-    Examples
-    --------
-    >>> model = lsl.Model([dfd.response(dfd.Ising(), np.eye(3))])
-    >>> ax = dfd.plot_couplings(model, {"coupling": np.full((2, 100, 3), 0.5)})
-    >>> ax.images[0].get_array()[0].tolist()
-    [None, 0.5, 0.5]
-    """
-    from matplotlib.colors import LinearSegmentedColormap
-
-    graph = graph_of(target, results, level, diagnose=False)
-    count, mean = len(graph.sites), graph.table["mean"].to_numpy()
-    matrix = np.full((count, count), np.nan)
-    matrix[tuple(graph.pairs.T)] = matrix[tuple(graph.pairs.T[::-1])] = mean
-    side = float(np.clip(3.5 + count / 10, 4.5, 16))
-    ax = style.axes(ax, side + 1, side)
-    # Zero takes the colour of the background, so that absent edges recede in any style.
-    colours = LinearSegmentedColormap.from_list(
-        "couplings", [ORANGE, ax.get_facecolor(), BLUE], 255
-    )
-    largest = np.abs(mean).max() or 1.0
-    image = ax.imshow(
-        matrix,
-        cmap=colours.with_extremes(bad=(GREY, 0.35)),
-        vmin=-largest,
-        vmax=largest,
-        interpolation="nearest",
-    )
-    cell = style.size_in_points(ax).min() / count
-    for marker, sign in (("+", mean > 0), ("_", mean < 0)):
-        pairs = graph.pairs[sign & graph.table["selected"].to_numpy()]
-        x, y = np.concatenate([pairs, pairs[:, ::-1]]).T
-        length = min(0.6 * cell, 10)
-        ax.scatter(x, y, s=length**2, marker=marker, color=style.ink(ax), linewidths=length / 6)
-    size = style.font_size(ax, cell)
-    ax.set_xticks(range(count), graph.sites, rotation=90, fontsize=size, **AS_TYPED)
-    ax.set_yticks(range(count), graph.sites, fontsize=size, **AS_TYPED)
-    ax.grid(False)
-    ax.set_title(f"+ and −: {_rule(graph, level)}")
-    ax.figure.colorbar(image, ax=ax, shrink=0.7, label=f"Posterior mean {graph.input_name}")
-    return ax
+def _shares(rings: Any, sites: tuple[str, ...]) -> tuple[np.ndarray, str]:
+    """How full each ring is, and what the legend calls that."""
+    given = pd.Series(by_site(rings, sites, "rings"), list(sites), object)
+    shares = pd.to_numeric(given, errors="coerce").astype(float)
+    if len(bad := given[given.notna() & ~(shares <= 1)]):
+        raise ValueError(
+            f"`rings` must hold shares of at most 1, but has {bad.iloc[0]!r} for {bad.index[0]!r}."
+        )
+    return shares.clip(0).to_numpy(), str(getattr(rings, "name", None) or "Predictability")

@@ -1,0 +1,119 @@
+"""`centrality` and `compare_centrality`: sums over a site's edges, at each posterior draw."""
+
+from typing import Any
+
+import liesel.model as lsl
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from .draws import takes_fit
+from .network import network_of
+from .posterior_statistics import convergence, location
+from .sites import Communities, communities_of
+from .summaries import Graph
+
+MEASURES = ("strength", "expected_influence", "bridge_strength", "bridge_expected_influence")
+
+
+def measure_draws(graph: Graph, measure: str, communities: Communities) -> np.ndarray:
+    """Shape (sites, chain, draw), with NaN for the sites at which the measure has no meaning."""
+    if measure not in MEASURES:
+        raise ValueError(f"`measure` must be one of {list(MEASURES)}, but got {measure!r}.")
+    count, draws = len(graph.sites), graph.draws
+    counted, defined = np.ones(len(draws), bool), np.ones(count, bool)
+    if measure.endswith("strength"):
+        draws = np.abs(draws)
+    else:
+        counted &= graph.signed
+        ends = [np.isin(range(count), graph.pairs[some]) for some in (graph.signed, ~graph.signed)]
+        defined &= ends[0] | ~ends[1]
+    if measure.startswith("bridge"):
+        if len(communities.names) < 2:
+            raise ValueError(
+                f"{measure} needs two `communities` or more, such as {{'mood': ['sad', 'tired'], "
+                f"'worry': ['tense']}}, but got {len(communities.names)}."
+            )
+        first, second = communities.codes[graph.pairs.T]
+        counted &= (first != second) & (first >= 0) & (second >= 0)
+        defined &= communities.codes >= 0
+    cells = (graph.pairs.ravel(), np.arange(len(draws)).repeat(2))
+    incidence = sparse.csr_array((counted.repeat(2) * 1.0, cells), (count, len(draws)))
+    sums = (incidence @ draws.reshape(len(draws), -1)).reshape(count, *draws.shape[1:])
+    return np.where(defined[:, None, None], sums, np.nan)
+
+
+@takes_fit
+def centrality(
+    target: lsl.Var | lsl.Model,
+    results: Any = None,
+    *,
+    communities: Any = None,
+    group: Any = None,
+    level: float = 0.95,
+) -> pd.DataFrame:
+    """The posterior of each site's strength and expected influence.
+
+    Strength sums the absolute weights of a site's edges, and expected influence sums them with
+    their signs. The bridge versions sum only the edges to other communities. All are calculated
+    at each draw, from every edge, selected or not.
+
+    An edge of an unordered column has no sign. It adds to strength but not to expected influence,
+    which is NaN for that column itself.
+
+    Parameters
+    ----------
+    target, results, group, level
+        As in `edges`.
+    communities
+        Sets of sites: ``{"mood": ["sad", "tired"], ...}``, a dict or series from site to label, a
+        label for each column in order, or a list of sets. A site that is in none has no bridges.
+
+    Returns
+    -------
+    Rows by ``measure`` and ``site``, with the columns ``mean``, ``sd``, ``lower``, ``upper``,
+    ``ess`` and ``rhat``. The measures are ``strength`` and ``expected_influence``, and with
+    communities ``bridge_strength`` and ``bridge_expected_influence``.
+
+    Examples
+    --------
+    >>> model = lsl.Model([dfd.response(dfd.Ising(), pd.DataFrame(np.eye(3), columns=[*"abc"]))])
+    >>> draws = {"coupling": np.random.default_rng(0).normal([1, 2, -1], 0.1, (2, 100, 3))}
+    >>> dfd.centrality(model, draws).loc["strength", "mean"].round(1).to_dict()
+    {'a': 3.0, 'b': 2.0, 'c': 3.0}
+    """
+    graph = network_of(target, results, level, group)
+    sets, tables = communities_of(communities, graph.sites), {}
+    for measure in MEASURES[: 2 if communities is None else 4]:
+        draws = measure_draws(graph, measure, sets)
+        tables[measure] = pd.DataFrame(location(draws, level) | convergence(draws), [*graph.sites])
+    return pd.concat(tables, names=["measure", "site"])
+
+
+@takes_fit
+def compare_centrality(
+    target: lsl.Var | lsl.Model,
+    results: Any = None,
+    *,
+    measure: str = "strength",
+    communities: Any = None,
+    group: Any = None,
+) -> pd.DataFrame:
+    """The posterior probability that the site of each row is more central than that of each column.
+
+    `measure` names one of those in `centrality`, whose other arguments these are. Sites tie in
+    draws where, say, neither has an edge, so two opposite entries can sum to less than 1.
+
+    Examples
+    --------
+    >>> model = lsl.Model([dfd.response(dfd.Ising(), pd.DataFrame(np.eye(3), columns=[*"abc"]))])
+    >>> draws = {"coupling": np.random.default_rng(0).normal([1, 2, -1], 0.1, (2, 100, 3))}
+    >>> float(dfd.compare_centrality(model, draws).loc["a", "b"])
+    1.0
+    """
+    graph = network_of(target, results, 0.95, group)
+    draws = measure_draws(graph, measure, communities_of(communities, graph.sites))
+    shares = np.array([(own > draws).mean((1, 2)) for own in draws])
+    undefined = np.isnan(draws[:, 0, 0])
+    shares[undefined] = shares[:, undefined] = np.nan
+    return pd.DataFrame(shares, list(graph.sites), list(graph.sites))
