@@ -10,6 +10,7 @@ import liesel.model as lsl
 import numpy as np
 from scipy import linalg
 
+from .._core.grouped import BY, BY_GROUP
 from .._estimation.cut import Cut
 from .._estimation.matrices import is_positive, whitening
 from .._jax.arrays import flatten, unflatten
@@ -40,11 +41,13 @@ def rows_for_each(node: LossNode, cut: Cut) -> dict[str, float]:
     table = node.table()
     rows, places = int(table.observed.copies.sum()), cut.position(np.arange(len(cut.start)))
     sizes = {k: v.size for k, v in places.items() if v.size * max(v.size, _SMALL_GROUP) > rows}
-    if (name := node.energy.coupling_name) in node.energy_inputs.keys() - table.layout.per_row:
+    for name in node.energy_inputs.keys() - table.layout.per_row:
         # A coupling of rare events reaches few rows, but they are no group.
-        couplings = {key_of(above) for above in upstream([node.energy_inputs[name]])}
-        sizes = {k: size for k, size in sizes.items() if k not in couplings}
-    if not table.layout.per_row or max(sizes.values(), default=0) < 2:
+        # Nor are those of `by`.
+        if name == node.energy.coupling_name or name.endswith(BY_GROUP):
+            fixed = {key_of(above) for above in upstream([node.energy_inputs[name]])}
+            sizes = {k: size for k, size in sizes.items() if k not in fixed}
+    if not table.layout.per_row - {BY} or max(sizes.values(), default=0) < 2:
         return {}
     x, changed, found = cut.nudged(cut.start), _rows_changed(node, cut), {}
     for name, size in sizes.items():
@@ -102,7 +105,7 @@ def effects_of(node: LossNode, cut: Cut, groups: list[str]) -> list[Effect]:
     """
     seen = node.observations
     layout = node.layout(seen.shape, seen.integer, node.input_values())
-    if not layout.per_row and len(layout.site_shape) < 2:
+    if not layout.per_row - {BY} and len(layout.site_shape) < 2:
         # All rows inform every entry, as they do for coins or couplings.
         return []
     above = {key_of(n): n for n in upstream(node.energy_inputs.values(), cut.shapes)}

@@ -15,6 +15,7 @@ from .._jax.memory import require_memory
 from .._jax.program import compiled
 from .completions import Completions
 from .energy import ALL, Energy, Inputs, Layout
+from .grouped import BY
 from .losses import Loss
 from .rows import Rows
 from .spaces import Moves
@@ -49,6 +50,8 @@ class LossTable:
     observed: Rows
     completions: Completions | None = None
     terms: Terms | None = None
+    groups: np.ndarray | None = None
+    """The group of each distinct row, under `by`."""
 
     @property
     def rows(self) -> int:
@@ -80,7 +83,8 @@ class LossTable:
     def own_inputs(self, inputs: Inputs) -> Inputs:
         """The inputs, with those that run over observations repeated for their completions."""
         filled = self.completions
-        return self.layout.row_inputs(inputs, filled.source) if filled else inputs
+        inputs = self.layout.row_inputs(inputs, filled.source) if filled else inputs
+        return inputs if self.groups is None else {**inputs, BY: self.groups}
 
     @cached_property
     def incidence(self) -> sparse.csr_array:
@@ -178,13 +182,20 @@ def build_table(
     """A table of checked data (rows, sites). Only the shapes and types of `inputs` are read."""
     y = completions.y if completions else y
     width = (energy.space.width(y) or 0) if loss.conditional else 0
-    if layout.per_row:
+    groups = observed.group
+    if groups is not None and completions:
+        groups = groups[completions.source]
+    if layout.per_row - (set() if groups is None else {BY}):
         rows, position = y, np.arange(len(y))
     else:
-        rows, position = distinct(y)
+        rows, position = distinct(y if groups is None else np.column_stack([y, groups]))
         rows = padded(rows, len(y))
+        if groups is not None:
+            rows, groups = rows[:, :-1], rows[:, -1].astype(np.int32)
     table = dense_table(energy, loss, layout, rows, width)
     table = replace(table, position=position, observed=observed, completions=completions)
+    if groups is not None:
+        table, inputs = replace(table, groups=groups), {**inputs, BY: groups}
     moves, blocks, _ = table.shape
     require_memory(
         32.0 * (_COUNT_NODES if table.loss.sums_counts else moves) * len(rows) * blocks,

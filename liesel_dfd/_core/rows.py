@@ -20,6 +20,8 @@ class Rows:
     """Codes from 0. Only rows of different clusters are independent."""
     labels: Any = None
     """The index of the user's table."""
+    group: np.ndarray | None = None
+    """The codes of `by`, as its variable now holds them."""
 
     def __deepcopy__(self, memo: dict) -> "Rows":
         return self
@@ -54,6 +56,7 @@ class Rows:
     def take(self, rows: np.ndarray) -> "Rows":
         parts = {name: values[rows] for name, values in self.described.items()}
         labels = None if self.labels is None else self.labels[rows]
+        parts |= {} if self.group is None else {"group": self.group[rows]}
         return replace(self, count=len(rows), labels=labels, **parts)  # type: ignore[arg-type]
 
     def without(self, unused: np.ndarray) -> "Rows":

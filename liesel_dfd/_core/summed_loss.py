@@ -16,6 +16,7 @@ from .._jax.precision import in_float64
 from .._jax.program import Program, run, stage
 from .correction import Correction, Stretch
 from .energy import Energy, Inputs, Layout
+from .grouped import BY
 from .loss_table import LossTable, build_table, dense_table
 from .losses import Loss
 from .rows import Rows
@@ -90,23 +91,29 @@ class SummedLoss:
         return self.table.loss.terms(ratios, moves).sum(0), finite
 
     def _on_rows(self, weight: jax.Array, y: jax.Array, offset: AnyArray) -> "SummedLoss":
-        table = replace(self.table, y=y, completions=None)
+        table = replace(self.table, y=y, completions=None, groups=None)
         return replace(self, table=table, weight=weight, offset=offset)
 
     def _sum(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         table = self.table
         moves, blocks, units = table.shape
         size = _BATCH_RATIOS // (moves * blocks)
-        whole = table.terms is not None or self.stretch is not None or table.layout.per_row
+        groups = {} if table.groups is None else {BY: table.groups}
+        whole = table.terms is not None or self.stretch or table.layout.per_row - groups.keys()
         if whole or not _BATCH_ROWS <= size <= units / 2 or jax.default_backend() != "cpu":
             return self._sum_at_once(inputs)
 
         def batch(inputs: Inputs, weight: jax.Array, by_row: Any) -> tuple[jax.Array, jax.Array]:
-            total, finite = self._on_rows(weight, *by_row)._sum_at_once(inputs)
+            y, offset, groups = by_row
+            total, finite = self._on_rows(weight, y, offset)._sum_at_once({**inputs, **groups})
             return total, jnp.where(finite, 0.0, 1.0)
 
         size = math.ceil(units / math.ceil(units / size))
-        total, faults = sum_in_batches(batch, inputs, self.weight, (table.y, self.offset), size)
+        by_row, shared = (
+            (table.y, self.offset, groups),
+            {k: inputs[k] for k in inputs if k not in groups},
+        )
+        total, faults = sum_in_batches(batch, shared, self.weight, by_row, size)
         return total, faults == 0
 
     def _sum_at_once(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
@@ -129,9 +136,9 @@ class SummedLoss:
 
     def _sum_over_devices(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         assert self.mesh is not None
-        (axis,), layout, rows = self.mesh.axis_names, self.table.layout, len(self.table.position)
+        (axis,), layout = self.mesh.axis_names, self.table.layout
         per_row = self.table.own_inputs({name: inputs[name] for name in layout.per_row})
-        if rows < len(self.weight):
+        if per_row and (rows := min(map(len, per_row.values()))) < len(self.weight):
             lengthened = np.pad(np.arange(rows), (0, len(self.weight) - rows))
             per_row = layout.row_inputs(per_row, lengthened)
 

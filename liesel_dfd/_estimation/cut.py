@@ -13,13 +13,10 @@ import networkx as nx
 import numpy as np
 
 from .._jax.arrays import unflatten
-from .._model.graph import evaluate, is_sampled, key_of, upstream
+from .._model.graph import is_sampled, key_of, upstream
 from .._model.labels import entry_labels, variable_labels
 from .._model.nodes import LossNode
-from .._model.supports import bijector_of, has_moving_support, is_box, require_float_start
-
-# Far enough out that every bijector has reached the end of its range.
-_FAR = 1e30
+from .._model.supports import range_of, require_float_start
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +64,14 @@ def find_cut(nodes: Sequence[LossNode], is_free: Callable[[lsl.Var], bool]) -> C
         latent = var.bijected_var if var.has_bijected_var else None
         if latent and latent.name in sources and np.shape(latent.value) == np.shape(var.value):
             sources[name] = var
+        # A calculated variable that states its range stands in for its parameters.
+        if "range" in var.info and any(key_of(n) in sources for n in upstream([var.value_node])):
+            sources[name] = var
     above = upstream(inputs, stop=sources)
     values = {key_of(node): node.value for node in above}
     chosen = _narrowest(above, [key_of(node) for node in inputs], sources, values)
     moving = [name for name in chosen if _is_continuous(values[name])]
-    ends = [_range(sources.get(name), values[name]) for name in moving]
+    ends = [range_of(sources.get(name), values[name]) for name in moving]
 
     def flat(arrays: list) -> np.ndarray:
         return np.concatenate([np.zeros(0), *map(np.ravel, arrays)], dtype=float)
@@ -124,34 +124,3 @@ def _narrowest(
     _, (near, far) = nx.minimum_cut(flow, "source", "sink")
     moved = nx.descendants(flow, "source")
     return sorted(k for k in values if (k, "in") in near & moved and (k, "out") in far)
-
-
-def _range(var: lsl.Var | None, value: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and highest values of a parameter, where its support is a box."""
-    shape = np.shape(value)
-    far = [np.full(shape, end, value.dtype) for end in (-_FAR, _FAR)]
-    if var is not None and _range_moves(var):
-        ends = far
-    elif var is not None and var.weak:
-        own, latent = {var.name: var.value_node}, var.bijected_var.name
-        ends = [evaluate(own, {latent: end})[var.name] for end in far]
-    elif var is not None and (bijector := bijector_of(var)) is not None:
-        if not is_box(var):
-            raise ValueError(
-                f"The support of {var.name!r} is not a range for each entry. Call "
-                f"model.vars[{var.name!r}].transform() first."
-            )
-        ends = [bijector.forward(end) for end in far]
-    else:
-        ends = far
-    low, high = np.sort(np.asarray(ends, float), axis=0)
-    return np.where(np.abs(low) < 1e20, low, -np.inf), np.where(np.abs(high) < 1e20, high, np.inf)
-
-
-def _range_moves(var: lsl.Var) -> bool:
-    """Whether another sampled variable sets the ends, so that today's are no bound."""
-    if var.strong:
-        return has_moving_support(var)
-    parents = {node.var for node in upstream([var.value_node]) if node.var} - {var.bijected_var}
-    moved = {p.name: p.value * 1.25 + 0.25 for p in parents if is_sampled(p)}
-    return bool(moved) and not np.allclose(evaluate({"": var.value_node}, moved)[""], var.value)

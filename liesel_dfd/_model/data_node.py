@@ -17,11 +17,13 @@ class DataNode(lsl.Node):
     def all_input_nodes(self) -> tuple[lsl.Node, ...]:
         # Going through `at` itself would make a cycle in Liesel's simulation graph.
         at = self.owner.at
-        return () if at is None else (at if at.var is None else at.var.value_node,)
+        if at is None:
+            return ()
+        return at if at.var is None else at.var.value_node, *filter(None, [self.owner.by])
 
     def update(self) -> "DataNode":
-        data = self.all_input_nodes()[0].value
-        seen = None if is_traced(data) else self.owner.observe(data)
+        values = [node.value for node in self.all_input_nodes()]
+        seen = None if is_traced(values) else self.owner.observe(values[0])
         # Equal data keep their tables.
         self.state = lsl.NodeState(self.value if seen == self.value else seen, False)
         return self

@@ -12,7 +12,7 @@ import tensorflow_probability.substrates.jax.distributions as tfd
 
 from .._jax.arrays import is_traced
 from .._jax.jaxpr import dependence
-from .graph import distribution_at, is_sampled, upstream
+from .graph import distribution_at, evaluate, is_sampled, upstream
 
 # Far enough out that every bijector has reached the end of its range.
 _FAR = 1e30
@@ -180,3 +180,36 @@ def has_moving_support(var: lsl.Var) -> bool:
 
     jaxpr = jax.make_jaxpr(image)(parents).jaxpr
     return any(map(dependence(jaxpr, jaxpr.invars), jaxpr.outvars))
+
+
+def range_of(var: lsl.Var | None, value: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest values of a parameter, where its support is a box."""
+    shape = np.shape(value)
+    far = [np.full(shape, end, value.dtype) for end in (-_FAR, _FAR)]
+    if var is not None and "range" in var.info:
+        ends = [np.full(shape, end) for end in var.info["range"]]
+    elif var is not None and _range_moves(var):
+        ends = far
+    elif var is not None and var.weak:
+        own, latent = {var.name: var.value_node}, var.bijected_var.name
+        ends = [evaluate(own, {latent: end})[var.name] for end in far]
+    elif var is not None and (bijector := bijector_of(var)) is not None:
+        if not is_box(var):
+            raise ValueError(
+                f"The support of {var.name!r} is not a range for each entry. Call "
+                f"model.vars[{var.name!r}].transform() first."
+            )
+        ends = [bijector.forward(end) for end in far]
+    else:
+        ends = far
+    low, high = np.sort(np.asarray(ends, float), axis=0)
+    return np.where(np.abs(low) < 1e20, low, -np.inf), np.where(np.abs(high) < 1e20, high, np.inf)
+
+
+def _range_moves(var: lsl.Var) -> bool:
+    """Whether another sampled variable sets the ends, so that today's are no bound."""
+    if var.strong:
+        return has_moving_support(var)
+    parents = {node.var for node in upstream([var.value_node]) if node.var} - {var.bijected_var}
+    moved = {p.name: p.value * 1.25 + 0.25 for p in parents if is_sampled(p)}
+    return bool(moved) and not np.allclose(evaluate({"": var.value_node}, moved)[""], var.value)
