@@ -20,6 +20,7 @@ from ._families.ordinal import OrdinalMRF
 from ._families.potts import Potts
 from ._fit.compare import cross_validate
 from ._fit.fit import fit
+from ._fit.predictability import predictability
 from ._fit.result import Fit, load
 from ._kernels.attach_nuts import attach_nuts
 from ._kernels.conjugate import attach_conjugate_gibbs
@@ -42,7 +43,8 @@ from ._reports.plots.lattice import plot_lattice
 from ._reports.plots.matrices import plot_couplings, plot_evidence
 from ._reports.plots.networks import network_layout, plot_network
 from ._reports.pointwise import pointwise_loss
-from ._reports.simulate import simulate
+from ._reports.predict import predict
+from ._reports.simulate import impute, simulate
 from ._reports.summaries import edges, summary
 
 __all__ = [
@@ -90,6 +92,7 @@ __all__ = [
     "encode",
     "fit",
     "horseshoe",
+    "impute",
     "load",
     "minimize",
     "network_layout",
@@ -102,6 +105,8 @@ __all__ = [
     "plot_network",
     "plot_temperatures",
     "pointwise_loss",
+    "predict",
+    "predictability",
     "predictive_check",
     "response",
     "simulate",

@@ -224,7 +224,8 @@ def test_new_covariates():
         ({"covariates": new["covariates"]}, "offsets too"),
         (new | {"covariates": new["covariates"].assign(arm="c")}, "not seen"),
         (new | {"covariates": new["covariates"][["arm"]]}, "dose"),
-        ({"dose": [1.0]}, "depends on"),
+        ({"dose": [1.0]}, "also needs"),
+        ({"doses": [1.0]}, "depends on"),
     ]:
         with pytest.raises(ValueError, match=message):
             dfd.simulate(model, values, seed=1, newdata=newdata)

@@ -57,12 +57,15 @@ def takes_fit[Report](function: Callable[..., Report]) -> Callable[..., Report]:
         fit = next((given for given in (target, *args) if isinstance(given, Analysis)), None)
         with progress("Reading the draws"), nullcontext() if fit is None else fit._precision():
             if isinstance(target, Analysis):
-                if args or {"results", "samples"} & options.keys():
+                # A few functions take new rows by position too.
+                spare = function.__code__.co_argcount - 2
+                drawn = any(isinstance(given, Analysis | gs.SamplingResults) for given in args)
+                if drawn or len(args) > spare or {"results", "samples"} & options.keys():
                     raise TypeError(
                         f"A Fit has its own results, so {function.__name__} takes only named "
                         "options with it. For other draws, pass fit.model."
                     )
-                target, args = target.model, (target.results,)
+                target, args = target.model, (target.results, *args)
             elif fit is not None:
                 if isinstance(target, lsl.Var) and target.model is None:
                     target = fit.model.vars.get(target.name, target)
@@ -139,3 +142,14 @@ def flat_draws(node: LossNode, samples: Any) -> tuple[dict[str, np.ndarray], tup
 def typed_like(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """New values in the type of the old, unless that would round them to whole numbers."""
     return new.astype(old.dtype) if old.dtype.kind == "f" or np.all(new % 1 == 0) else new
+
+
+def require_results(results: Any, function: str) -> None:
+    if results is None:
+        raise TypeError(f"{function} needs a Fit, or a model and its results; got only a model.")
+
+
+def check_sizes(**options: Any) -> None:
+    for option, value in options.items():
+        if value is not None and not (isinstance(value, int | np.integer) and value > 0):
+            raise ValueError(f"`{option}` must be a positive whole number, but got {value!r}.")

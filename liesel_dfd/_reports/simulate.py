@@ -1,23 +1,20 @@
-"""`simulate`: prior and posterior predictive draws."""
+"""`simulate` and `impute`: draws of whole data sets, or of their blank cells."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import liesel.model as lsl
 import numpy as np
-from jax.experimental import checkify
+import pandas as pd
 
 from .._core.simulator import Simulator
-from .._data.columns import as_frame
-from .._data.observations import check_same_coding, labels_of, observe
+from .._data.answers import as_table
 from .._jax.arrays import as_key
 from .._jax.memory import require_memory
-from .._model.covariates import as_new_value
-from .._model.graph import is_sampled, key_of, upstream
+from .._model.graph import is_sampled, upstream
 from .._model.nodes import LossNode, loss_node_of
-from .._model.random_intercept import with_new_groups
-from .draws import flat_draws, posterior_of, takes_fit, typed_like
+from .draws import check_sizes, require_results, takes_fit
+from .new_rows import NewRows, column_names, levels_of
 
 
 @takes_fit
@@ -50,15 +47,18 @@ def simulate(
     newdata
         A frame of new covariates, or new values of any fixed variables by name. Under
         ``"random_intercept"`` go group labels: a new group gets a fresh effect in each data set.
-        On `FixedTotal`, new rows under the observed variable's name give new totals.
+        Answers, in the frame or under the observed variable's name, are read as in `predict`. They
+        stay, and the blank cells are drawn given them. On `FixedTotal` they give only the totals.
+        Beside covariates in a frame, the responses of a regression are not read.
     rows
-        The size of each data set, where no input runs over rows. By default, that of the data.
+        The size of each data set, where no input runs over rows. By default, that of the data,
+        with each row as often as its frequency.
     sweeps
         A fixed, unchecked length for the Gibbs chains, which start at the observed rows.
 
     Returns
     -------
-    Codes of shape ``(draws, rows, *sites)``.
+    Codes of shape ``(draws, rows, *sites)``. Continuous columns are in their own units.
 
     Raises
     ------
@@ -73,110 +73,120 @@ def simulate(
     >>> y.shape, round(float(y.mean()))
     ((2, 5000), 4)
     """
-    for option, value in {"draws": draws, "rows": rows, "sweeps": sweeps}.items():
-        if value is not None and not (isinstance(value, int | np.integer) and value > 0):
-            raise ValueError(f"`{option}` must be a positive whole number, but got {value!r}.")
+    check_sizes(draws=draws, rows=rows, sweeps=sweeps)
     node = loss_node_of(target)
-    prior_key, key = jax.random.split(as_key(seed))
-    fixed, template = _new_data(node, {} if newdata is None else newdata)
-    samples = _prior_draws(node, prior_key, draws) if samples is None else samples
-    varying = flat_draws(node, samples)[0]
-    if clash := sorted(fixed.keys() & varying.keys()):
-        raise ValueError(f"{clash} are both drawn and in `newdata`. Give each only once.")
-    varying = {k: v[np.arange(draws) * len(v) // draws] for k, v in varying.items()}
-    assert node.model is not None
-    for number, name in enumerate(sorted(fixed)):
-        if "groups" in (groups := node.model.vars[name]).info:
-            fresh_key = jax.random.fold_in(prior_key, number)
-            known = posterior_of(samples or {}, node.model)
-            varying |= with_new_groups(groups, fixed[name], known, draws, fresh_key)
-
-    first = {name: jax.device_put(values[0]) for name, values in varying.items()}
-    seen, inputs = node.observations, _inputs_at(node, fixed | first)
-    per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
-    count = rows or next((len(inputs[name]) for name in sorted(per_row)), len(template))
-    totals = template.sum(1)
-    if node.energy.space.keeps_total and count != len(template) and np.ptp(totals):
+    regression = node.observations.codes.shape[1] == 1 or node.energy.independent(
+        node.energy_inputs
+    )
+    new = NewRows.read(node, {} if newdata is None else newdata, answers_in_frame=not regression)
+    if new.gaps is not None and not new.gaps.any() and not node.energy.space.keeps_total:
         raise ValueError(
-            f"The {len(template)} rows have different totals, so {count} new rows need their own: "
-            "give rows with those totals in `newdata`, under the observed variable's name."
+            "`newdata` gives every answer, so there is nothing to draw. Put NaN in the cells to be "
+            "drawn given the others. For whole new rows, leave out the answers and pass only "
+            "covariates, or `rows`."
         )
+    return _draw(new, samples, seed, draws, rows, sweeps, repeat=new.are_fitted and rows is None)
+
+
+@takes_fit
+def impute(
+    target: lsl.Var | lsl.Model,
+    results: Any = None,
+    newdata: Any = None,
+    *,
+    seed: Any,
+    draws: int = 20,
+) -> list[Any]:
+    """Copies of the data whose missing cells are drawn given the rest of their row.
+
+    Each copy uses another posterior draw, so these are proper multiple imputations: analyse each
+    one, and pool by Rubin's rules. `predict` gives each missing cell's probabilities.
+
+    Parameters
+    ----------
+    target, results
+        As in `summary`. A model must have one loss node.
+    newdata
+        Rows to complete, as in `predict`. By default the fitted ones, each as often as its
+        frequency.
+    seed
+        A whole number or a PRNG key.
+    draws
+        The number of copies.
+
+    Returns
+    -------
+    A list of frames with the data's own columns, labels and index; for a `Lattice`, of arrays.
+
+    Examples
+    --------
+    >>> frame = pd.DataFrame({"cough": ["yes", "no", None], "fever": ["yes", "no", "yes"]})
+    >>> model = lsl.Model([dfd.response(dfd.Ising(), frame, missing="impute")])
+    >>> together = {"field": [-20.0, -20.0], "coupling": [40.0]}
+    >>> dfd.impute(model, together, seed=1)[0]["cough"].tolist()
+    ['yes', 'no', 'yes']
+    """
+    check_sizes(draws=draws)
+    require_results(results, "impute")
+    node = loss_node_of(target)
+    new = NewRows.fitted(node) if newdata is None else NewRows.read(node, newdata)
+    if new.gaps is None or not new.gaps.any():
+        raise ValueError(
+            f"{'The fitted rows have' if newdata is None else '`newdata` has'} no missing answers "
+            'to impute. Fit with missing="impute", or pass rows with NaN in them as `newdata`.'
+        )
+    y, space = _draw(new, results, seed, draws, repeat=newdata is None), node.energy.space
+    if y.ndim > 3:
+        return list(y)
+    index = pd.RangeIndex(len(new.gaps)) if new.index is None else new.index
+    index = index[node.observations.rows.repeated()] if newdata is None else index
+    coding = column_names(node), levels_of(node), space.unordered_sites(new.gaps.shape[1])
+    tables = (as_table(one.reshape(len(one), -1), *coding) for one in y)
+    return [table.set_axis(index) for table in tables]
+
+
+def _draw(
+    new: NewRows,
+    samples: Any,
+    seed: Any,
+    draws: int,
+    rows: int | None = None,
+    sweeps: int | None = None,
+    repeat: bool = False,
+) -> np.ndarray:
+    """With `repeat`, the rows are the fitted ones, and are drawn as often as they were seen."""
+    node, seen = new.node, new.node.observations
+    prior_key, key = jax.random.split(as_key(seed))
+    samples = _prior_draws(node, prior_key, draws) if samples is None else samples
+    varying = new.varying(samples, draws, prior_key)
+    template, layout = new.template(varying, rows)
+    count = int(seen.rows.copies.sum()) if repeat else len(template)
     require_memory(
-        12.0 * draws * count * template.shape[1],
+        12.0 * draws * count * layout.sites,
         f"Simulating {draws:,} data sets of {count:,} rows",
         "Ask for fewer draws at a time.",
     )
-    template = np.resize(template, (count, template.shape[1]))
-    layout = node.layout((count, *seen.site_shape), seen.integer, inputs)
-    node.energy.check(template, inputs)
-    simulator = Simulator(node.energy, layout, template, sweeps)
-    y = simulator.draw_many(key, lambda one: node.input_values({**fixed, **one}), varying, draws)
-    return y.astype(np.int32, copy=False).reshape(draws, count, *seen.site_shape)
+    source = seen.rows.repeated() if repeat else np.arange(count)
 
+    def drawn(source: np.ndarray, free: np.ndarray | None) -> np.ndarray:
+        def inputs(draw: Any) -> Any:
+            return layout.row_inputs(new.inputs(draw), source)
 
-def _new_data(node: LossNode, newdata: Any) -> tuple[dict[str, Any], np.ndarray]:
-    known = {key_of(n): n.var for n in upstream(node.energy_inputs.values()) if n.var}
-    fixed, template = {}, node.observations.codes
-    if not isinstance(newdata, Mapping):
-        newdata = _from_frame(known, newdata)
-    for name, value in newdata.items():
-        if name == key_of(node):
-            check_same_coding(labels_of(value), node.labels)
-            template = observe(value, node.energy, node.labels).codes
-            continue
-        if name not in known:
-            listed = sorted(k for k in known if not k.startswith("_"))
-            raise ValueError(f"`newdata` names {name!r}, but {node.title} depends on {listed}.")
-        old, new = np.asarray(known[name].value), as_new_value(known[name], value)
-        if new.dtype.kind not in "biuf":
-            raise ValueError(
-                f"`newdata[{name!r}]` must hold numbers like the model's own, but holds "
-                f"{new.ravel()[:1].tolist()[0]!r}. Give groups as the codes that the model has."
-            )
-        if new.ndim != old.ndim or new.shape[1:] != old.shape[1:] or not np.isfinite(new).all():
-            raise ValueError(
-                f"`newdata[{name!r}]` must be finite, and like the old value of shape {old.shape} "
-                f"but for its number of rows; got shape {new.shape}."
-            )
-        fixed[name] = typed_like(old, new)
-    return fixed, template
+        simulator = Simulator(node.energy, layout, template[source], sweeps, free=free)
+        return simulator.draw_many(key, inputs, varying, draws)
 
-
-def _from_frame(known: Mapping[str, lsl.Var], table: Any) -> dict[str, Any]:
-    """The frame for each variable of covariates, and its columns for those that they name."""
-    frame = as_frame(table, prefix="x")
-    found = {name: frame for name, var in known.items() if "table" in var.info}
-    found |= {name: frame[name] for name in frame if name in known and known[name].observed}
-    lacking = sorted(name for name, var in known.items() if var.observed and name not in found)
-    if lacking or not found:
-        raise ValueError(
-            f"`newdata` has the columns {list(frame.columns)}, but the model "
-            f"{f'also needs {lacking}' if lacking else 'has no covariates'}. Give each variable a "
-            "column of its name, or pass a dict of values by variable name."
-        )
-    return found
-
-
-def _inputs_at(node: LossNode, fixed: dict[str, Any]) -> dict[str, Any]:
-    try:
-        # JAX would give a group past the last one the last one's effect.
-        checked = checkify.checkify(lambda: node.input_values(fixed), checkify.index_checks)
-        outside = checked()[0].get() if fixed else None
-        inputs = node.input_values(fixed)
-    except IndexError as error:
-        outside = f"{error}."
-    except (TypeError, ValueError) as error:
-        shapes = {name: value.shape for name, value in fixed.items()}
-        raise ValueError(
-            f"The inputs of {node.title} cannot be calculated from `newdata` of shapes {shapes}: "
-            f"{error}\nGive new values for every variable that runs over rows, offsets too."
-        ) from error
-    if outside:
-        raise ValueError(
-            f"`newdata` has a group that the model has no effect for: {outside.strip()} Give only "
-            "groups that were fitted."
-        )
-    return inputs
+    dtype = template.dtype if node.energy.space.continuous else np.int32
+    if new.gaps is None or node.energy.space.keeps_total:
+        y = drawn(source, None).astype(dtype, copy=False)
+    else:
+        y = np.tile(template[source].astype(dtype), (draws, 1, 1))
+        lacking = new.gaps[source].any(1)
+        gaps = new.gaps[source[lacking]]
+        # Where the answers given have no say, there may be an exact way to draw whole rows.
+        whole = gaps.all() or node.energy.independent(node.energy_inputs)
+        values = drawn(source[lacking], None if whole else gaps)
+        y[:, lacking] = np.where(gaps, values, y[:, lacking])
+    return y.reshape(draws, count, *seen.site_shape)
 
 
 def _prior_draws(node: LossNode, key: jax.Array, draws: int) -> dict[str, Any] | None:
