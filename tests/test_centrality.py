@@ -48,6 +48,16 @@ def test_each_measure_is_summed_at_each_draw(model):
     assert list(dfd.centrality(model, DRAWS).index.unique("measure")) == list(BY_HAND)[:2]
 
 
+def test_without_selection_the_noise_of_absent_edges_does_not_lift_the_interval_of_strength():
+    model = lsl.Model([dfd.response(dfd.Ising(), FRAME)])
+    noise = np.random.default_rng(0).normal([1, 0, 0, 0, 0, 0], 0.1, (2, 2000, 6))
+    table = dfd.centrality(model, {"coupling": noise}).loc["strength"]
+    np.testing.assert_allclose(table["lower"], [0.804, 0.804, 0, 0], atol=0.015)
+    np.testing.assert_allclose(table["selected_edges"], [1, 1, 0, 0], atol=0.01)
+    # The mean of a half-normal is 0.8 sds.
+    np.testing.assert_allclose(table["mean"], [1.16, 1.16, 0.24, 0.24], atol=0.01)
+
+
 def test_sites_are_compared_within_draws_and_a_tie_counts_for_neither(model):
     exceeds = dfd.compare_centrality(model, DRAWS)
     assert exceeds.loc["a"].tolist() == [0, 1, 0.5, 0.75]

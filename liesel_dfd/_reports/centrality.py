@@ -5,11 +5,12 @@ from typing import Any
 import liesel.model as lsl
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import sparse, special
 
 from .draws import takes_fit
-from .network import network_of
-from .posterior_statistics import convergence, location
+from .network import mean_weights, network_of, selected_weights
+from .posterior import tails
+from .posterior_statistics import Columns, convergence, location
 from .sites import Communities, communities_of
 from .summaries import Graph
 
@@ -43,6 +44,23 @@ def measure_draws(graph: Graph, measure: str, communities: Communities) -> np.nd
     return np.where(defined[:, None, None], sums, np.nan)
 
 
+def measure_columns(graph: Graph, measure: str, communities: Communities, level: float) -> Columns:
+    """The posterior of a measure at each site, and its value in the network that is drawn."""
+    draws = measure_draws(graph, measure, communities)
+    columns = location(draws, level) | convergence(draws)
+    if measure.endswith("strength") and "inclusion" not in graph.table:
+        # Where no draw of an edge is zero, each absent edge adds the size of its noise, and the
+        # central interval lies above the truth. So the lower limit counts only the edges that
+        # exclude zero by Bonferroni's rule over those of a site.
+        z = -special.ndtri(tails(level)[0] / np.bincount(graph.pairs.ravel()).max())
+        clear = np.abs(mean_weights(graph)) > z * graph.draws.std((1, 2))
+        sure = graph._replace(draws=graph.draws * clear[:, None, None])
+        least = measure_draws(sure, measure, communities)
+        columns["lower"] = location(least, level)["lower"]
+    drawn = graph._replace(draws=selected_weights(graph)[:, None, None])
+    return columns | {"selected_edges": measure_draws(drawn, measure, communities).ravel()}
+
+
 @takes_fit
 def centrality(
     target: lsl.Var | lsl.Model,
@@ -58,6 +76,9 @@ def centrality(
     their signs. The bridge versions sum only the edges to other communities. All are calculated
     at each draw, from every edge, selected or not.
 
+    Strength is best estimated under `spike_and_slab`. Under other priors each absent edge adds the
+    size of its noise, so the ``mean`` runs high, and ``lower`` counts only edges clear of zero.
+
     An edge of an unordered column has no sign. It adds to strength but not to expected influence,
     which is NaN for that column itself.
 
@@ -72,8 +93,9 @@ def centrality(
     Returns
     -------
     Rows by ``measure`` and ``site``, with the columns ``mean``, ``sd``, ``lower``, ``upper``,
-    ``ess`` and ``rhat``. The measures are ``strength`` and ``expected_influence``, and with
-    communities ``bridge_strength`` and ``bridge_expected_influence``.
+    ``ess`` and ``rhat``; and ``selected_edges``, the measure in the network that `plot_network`
+    draws. The measures are ``strength`` and ``expected_influence``, and with communities
+    ``bridge_strength`` and ``bridge_expected_influence``.
 
     Examples
     --------
@@ -83,10 +105,11 @@ def centrality(
     {'a': 3.0, 'b': 2.0, 'c': 3.0}
     """
     graph = network_of(target, results, level, group)
-    sets, tables = communities_of(communities, graph.sites), {}
-    for measure in MEASURES[: 2 if communities is None else 4]:
-        draws = measure_draws(graph, measure, sets)
-        tables[measure] = pd.DataFrame(location(draws, level) | convergence(draws), [*graph.sites])
+    sets = communities_of(communities, graph.sites)
+    tables = {
+        measure: pd.DataFrame(measure_columns(graph, measure, sets, level), list(graph.sites))
+        for measure in MEASURES[: 2 if communities is None else 4]
+    }
     return pd.concat(tables, names=["measure", "site"])
 
 

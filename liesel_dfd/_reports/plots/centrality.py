@@ -5,10 +5,9 @@ from typing import Any
 import liesel.model as lsl
 import numpy as np
 
-from ..centrality import measure_draws
+from ..centrality import measure_columns
 from ..draws import takes_fit
 from ..network import network_of
-from ..posterior_statistics import location
 from ..sites import communities_of
 from . import style
 from .style import BLUE, GREY, Axes
@@ -49,7 +48,7 @@ def plot_centrality(
     """
     graph = network_of(target, results, level, group)
     sets = communities_of(communities, graph.sites)
-    table = location(measure_draws(graph, measure, sets), level)
+    table = measure_columns(graph, measure, sets, level)
     order = np.argsort(-table["mean"], kind="stable") if sort else sets.order()
     order = order[~np.isnan(table["mean"][order])]
     if not len(order):

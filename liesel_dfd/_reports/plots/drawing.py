@@ -63,40 +63,48 @@ class Key(NamedTuple):
     title: str = ""
 
 
-def draw(sites: Sites, lines: Sequence[Lines], key: Key, title: str, ax: Axes | None) -> Axes:
-    """Everything but the title lies within the axes, so that panels never run into each other."""
+def draw(
+    sites: Sites, lines: Sequence[Lines], key: Key, title: str, legend: bool, ax: Axes | None
+) -> Axes:
+    """Legends go within the axes, so that panels do not run into each other."""
     own, count = ax is None, len(sites.points)
     side = 72 * float(np.clip(2.2 + 0.85 * np.sqrt(count), 4.6, 16))
     ax = style.axes(ax, side / 72, side / 72)
     ax.set_axis_off()
     style.title(ax, title)
-    if engine := ax.get_figure(root=True).get_layout_engine():  # type: ignore[union-attr]
-        engine.execute(ax.get_figure(root=True))  # type: ignore[arg-type]
+    figure: Any = ax.get_figure(root=True)
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
     width, height = style.size_in_points(ax)
+    thinner = np.sqrt(min(width, height, side) / side)
+    lines = [some._replace(widths=thinner * some.widths) for some in lines]
+    for handle in key.handles:
+        handle.set_linewidth(thinner * handle.get_linewidth())
     texts = [style.shortened(text, _LONGEST_NAME) for text in sites.names]
-    keys = [some for some in (_key_to_sites(ax, sites), key) if some.handles]
+    keys = [some for some in (_key_to_sites(ax, sites), key) if legend and some.handles]
     font = 0.9 * float(ax.xaxis.label.get_fontsize())
-    numbers = [str(number + 1) for number in range(count)]
     for numbered in (False, True):
-        listed = [Key([Line2D([], [], visible=False)] * count, _numbered(texts))] * numbered
-        legends = [_legend(ax, some, width) for some in keys + listed]
-        below = sum(_size(ax, legend)[1] for legend in legends)
+        if numbered:
+            keys.append(_list_of(texts))
+            texts = [str(number + 1) for number in range(count)]
+        legends = [_legend(ax, some, width) for some in keys]
+        below = sum(_height(ax, one) for one in legends)
         room = np.array([width, height if own else max(height - below, 0.6 * height)])
-        picture = _arrange(sites, lines, numbers if numbered else texts, room, font, numbered)
-        if picture is not None:
+        if picture := _arrange(sites, lines, texts, room, font, must_fit=numbered):
             break
     assert picture is not None
-    unit, top = picture.unit, (picture.top + 4 if own else room[1] / 2)
-    bottom = picture.bottom - 2 if own else -top
-    floor = bottom - below if own else top - height
+    unit, top, bottom, floor = picture.unit, room[1] / 2, -room[1] / 2, room[1] / 2 - height
     if own:
-        figure: Any = ax.figure
+        top, bottom, floor = picture.top, picture.bottom, picture.bottom - below
         figure.set_figheight(figure.get_figheight() + (top - floor - height) / 72)
-    ax.set(xlim=np.array([-0.5, 0.5]) * width / unit, ylim=(floor / unit, top / unit), aspect=1)
-    for legend in legends:
-        legend.set_bbox_to_anchor((0, bottom / unit), ax.transData)
-        ax.add_artist(legend).set_clip_on(False)
-        bottom -= _size(ax, legend)[1]
+    ax.set(xlim=np.array([-0.5, 0.5]) * width / unit, ylim=(floor / unit, top / unit))
+    ax.set_aspect("equal", anchor="N")
+    for one in legends:
+        one.set_bbox_to_anchor((0, bottom / unit), ax.transData)
+        bottom -= _height(ax, one)
+    # The axes hold on to their latest legend alone.
+    for one in legends[:-1]:
+        ax.add_artist(one).set_clip_on(False)
     for some, curves in zip(lines, picture.curves, strict=True):
         if len(curves):
             look: Any = {"colors": some.colour, "linestyles": some.patterns(), "alpha": some.alphas}
@@ -157,7 +165,9 @@ def _arrange(
     heights = [points[:, 1] + sign * radius for sign in (-1, 1)]
     heights += [placed.centres[:, 1] + sign * half for sign in (-1, 1)]
     every = np.concatenate([*heights, *(some[..., 1].ravel() for some in curves)])
-    return _Picture(unit, radius, curves, placed, every.min() - font / 2, every.max())
+    return _Picture(
+        unit, radius, curves, placed, every.min() - 0.7 * font, every.max() + 0.5 * font
+    )
 
 
 def _curves(points: np.ndarray, pairs: np.ndarray, radius: float, widths: np.ndarray) -> np.ndarray:
@@ -259,8 +269,9 @@ def _key_to_sites(ax: Axes, sites: Sites) -> Key:
     return Key(handles, [textwrap.fill(label, 40) for label in labels])
 
 
-def _numbered(texts: Sequence[str]) -> list[str]:
-    return [f"{number}  {text}" for number, text in enumerate(texts, 1)]
+def _list_of(texts: Sequence[str]) -> Key:
+    entries = [f"{number}  {text}" for number, text in enumerate(texts, 1)]
+    return Key([Line2D([], [], visible=False)] * len(texts), entries)
 
 
 def _legend(ax: Axes, key: Key, width: float) -> Legend:
@@ -275,8 +286,7 @@ def _legend(ax: Axes, key: Key, width: float) -> Legend:
 
     most = max([1, *(n for n in range(1, len(entries) + 1) if needs(n) <= width)])
     columns = int(np.ceil(len(entries) / np.ceil(len(entries) / most)))
-    legend = Legend(
-        ax,
+    legend = ax.legend(
         key.handles,
         key.labels,
         title=key.title,
@@ -294,5 +304,5 @@ def _legend(ax: Axes, key: Key, width: float) -> Legend:
     return style.as_typed(ax, legend)
 
 
-def _size(ax: Axes, legend: Legend) -> np.ndarray:
-    return np.asarray(legend.get_window_extent().size) * 72 / ax.figure.dpi
+def _height(ax: Axes, legend: Legend) -> float:
+    return legend.get_window_extent().height * 72 / ax.figure.dpi

@@ -5,10 +5,9 @@ from scipy import optimize
 from scipy.spatial.distance import pdist, squareform
 
 # A pull between all sites that grows with distance, and so keeps loose parts in the picture.
-_GRAVITY = 0.25
+_GRAVITY = 0.18
 # The share of the picture that discs around the sites would cover, if the closest ones touched.
 _PACKING = 0.32
-_STARTS = 8
 
 
 def force_directed(weights: np.ndarray, seed: int) -> np.ndarray:
@@ -22,7 +21,8 @@ def force_directed(weights: np.ndarray, seed: int) -> np.ndarray:
     pulls = count**1.5 * sizes / (2 * sizes.sum() or 1)
     # The starts go to the sites by rank, so that the order of the columns does not matter.
     rank = np.argsort(np.argsort(squareform(pulls).sum(1), kind="stable"))
-    starts = np.random.default_rng(seed).normal(0, count**0.5, (_STARTS, count, 2))[:, rank]
+    tries = int(np.clip(min(count + 5, 1200 // count), 4, 32))
+    starts = np.random.default_rng(seed).normal(0, count**0.5, (tries, count, 2))[:, rank]
     points = min((_relax(start, pulls, 0.0) for start in starts), key=lambda end: end[0])[1]
     diameter = 2 * np.sqrt(2 * points.var(0).sum())
     return into_square(_upright(_relax(points, pulls, diameter * np.sqrt(_PACKING / count))[1]))

@@ -176,7 +176,7 @@ def plot_evidence(
             )
             key.handles.extend(one.samples())
             key.labels.append(label)
-    return drawing.draw(sites, drawn, key, title, ax)
+    return drawing.draw(sites, drawn, key, title, True, ax)
 
 
 def _evidence_matrix(
@@ -190,7 +190,7 @@ def _evidence_matrix(
     """The three colours differ in lightness too, so that they print in grey."""
     sets = communities_of(communities, graph.sites)
     ax = _matrix_axes(graph, ax, beside=1.2)
-    colours = [to_rgb(BLUE), to_rgb("#f0d77a"), style.tint(ax, GREY, 0.12)]
+    colours = [to_rgb(BLUE), style.tint(ax, "#e6b400", 0.42), style.tint(ax, GREY, 0.12)]
     palette = np.array([*colours, style.tint(ax, GREY, 0.6)])
     cells = as_matrix(graph, np.argmax(verdicts, axis=0), -1)[np.ix_(sets.order(), sets.order())]
     ax.imshow(palette[cells], interpolation="nearest")

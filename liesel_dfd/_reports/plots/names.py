@@ -42,7 +42,7 @@ def extents(texts: Sequence[str]) -> np.ndarray:
 
 def size_inside(texts: Sequence[str], radius: float) -> float:
     """The largest font size at which each text fits in a disc."""
-    return float(1.85 * radius / np.hypot(*(extents(texts) - [0, 0.5]).T).max())
+    return float(1.75 * radius / np.hypot(*(extents(texts) - [0, 0.5]).T).max())
 
 
 def fit_inside(texts: Sequence[str], radius: float, size: float) -> bool:
@@ -77,7 +77,7 @@ def beside(
         max(_SMALLEST_FONT, np.sqrt(_COVER * np.ptp(frame, axis=0).prod() / unit.prod(1).sum())),
     )
     for trial in np.linspace(size, min(size, _SMALLEST_FONT), 5):
-        halves = (1.05 * unit + [0.4, 0.2]) * trial / 2
+        halves = (1.05 * unit + [0.5, 0.4]) * trial / 2
         if placed := _place(halves, points, radius, frame, ink, trial):
             return Names(texts, float(trial), placed[0], True, placed[1])
     return None

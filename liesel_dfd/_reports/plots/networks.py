@@ -68,6 +68,7 @@ def plot_network(
     maximum: float | None = None,
     positions: Mapping[str, Any] | str | None = None,
     labels: Mapping[str, str] | None = None,
+    legend: bool = True,
     group: Any = None,
     level: float = 0.95,
     ax: Axes | None = None,
@@ -97,6 +98,8 @@ def plot_network(
         `network_layout`, which are the same for each `group`.
     labels
         Texts to show in place of the sites' names.
+    legend
+        Whether to explain the colours, rings and lines.
     ax
         By default, those of a new figure.
 
@@ -122,6 +125,7 @@ def plot_network(
         maximum=maximum,
         rings=rings,
         labels=labels,
+        legend=legend,
         ax=ax,
     )
 
@@ -138,6 +142,7 @@ def draw_network(
     maximum: float | None = None,
     rings: Any = None,
     labels: Any = None,
+    legend: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """The selected edges by the means of their draws. `what` says in the legend what those are."""
@@ -171,7 +176,7 @@ def draw_network(
             key.labels.extend(text.format(f"{size:g}") for size in sizes)
     if hidden := np.sum(chosen & ~shown):
         title += f"\n{hidden:,} of them, weaker than {cutoff:g}, not shown"
-    return drawing.draw(sites, drawn, key, title, ax)
+    return drawing.draw(sites, drawn, key, title, legend, ax)
 
 
 def sites_of(
