@@ -76,7 +76,8 @@ def draw(
     if engine := figure.get_layout_engine():
         engine.execute(figure)
     width, height = style.size_in_points(ax)
-    thinner = np.sqrt(min(width, height, side) / side)
+    # In steps, so that figures and panels of about one size draw a weight equally wide.
+    thinner = 1.0 if own else round(np.sqrt(min(width, side) / side) * 5) / 5
     lines = [some._replace(widths=thinner * some.widths) for some in lines]
     for handle in key.handles:
         handle.set_linewidth(thinner * handle.get_linewidth())
