@@ -45,6 +45,8 @@ class Observations:
     given_rows: Rows | None = field(default=None, compare=False, repr=False)
     gaps: np.ndarray | None = field(default=None, compare=False, repr=False)
     """Which cells are missing, if any are."""
+    grouping: bytes = b""
+    """The fingerprint of the rows' groups. Models of the same data may differ in it."""
 
     @property
     def rows(self) -> Rows:
