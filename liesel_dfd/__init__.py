@@ -33,6 +33,7 @@ from ._model.response import response
 from ._model.spike import spike_and_slab
 from ._reports.centrality import centrality, compare_centrality
 from ._reports.checks import PredictiveCheck, predictive_check
+from ._reports.differences import differences, overall_difference
 from ._reports.draws import ConvergenceWarning
 from ._reports.export import to_arviz
 from ._reports.network import adjacency, to_networkx
@@ -89,6 +90,7 @@ __all__ = [
     "centrality",
     "compare_centrality",
     "cross_validate",
+    "differences",
     "edges",
     "encode",
     "fit",
@@ -97,6 +99,7 @@ __all__ = [
     "load",
     "minimize",
     "network_layout",
+    "overall_difference",
     "plot_centrality",
     "plot_check",
     "plot_couplings",

@@ -117,6 +117,12 @@ class Grouped(Energy):
     def count_terms(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
         return self._in_own_group(lambda *own: self.inner.count_terms(y, *own), inputs, layout)
 
+    def count_means(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array:
+        return self._in_own_group(lambda *own: self.inner.count_means(y, *own), inputs, layout)
+
+    def identified(self, name: str, values: np.ndarray) -> np.ndarray:
+        return self.inner.identified(name.removesuffix(BY_GROUP), values)
+
     def natural_parameters(self, y: jax.Array, inputs: Inputs, layout: Layout) -> jax.Array | None:
         return self._in_own_group(
             lambda *own: self.inner.natural_parameters(y, *own), inputs, layout

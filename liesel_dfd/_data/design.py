@@ -1,4 +1,4 @@
-"""From a table of covariates to a design matrix."""
+"""From a table of covariates to a design matrix: its columns are read here, and then checked."""
 
 import re
 from collections import Counter
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .columns import MAX_CELLS, Column, as_frame, check_not_mixed, preview, read_column
+from .columns import MAX_CELLS, Column, as_frame, as_pandas, check_not_mixed, preview, read_column
+from .formula import Terms
 from .spelling import opposites
 
 # What may remain of a centred column of length 1, once the earlier ones are projected out,
@@ -20,7 +21,9 @@ _QUANTITY = re.compile(
 )
 
 
-def design_matrix(covariates: Any) -> tuple[np.ndarray, tuple[str, ...]]:
+def design_matrix(
+    covariates: Any, formula: str | None = None, rows: Any = None
+) -> tuple[np.ndarray, tuple[str, ...]]:
     """The float64 design matrix, without an intercept, and the names of its columns.
 
     Numbers stay as they are. Booleans and yes/no become 0/1. Other text and pandas categoricals
@@ -32,27 +35,51 @@ def design_matrix(covariates: Any) -> tuple[np.ndarray, tuple[str, ...]]:
     ----------
     covariates
         A data frame, series, array or mapping from names to columns.
+    formula
+        The terms, in formulaic's notation. By default each column is one.
+    rows
+        The numbers of the rows that set knots and centring, with repeats. By default, all.
 
     Examples
     --------
-    >>> matrix, names = design_matrix({"age": [30, 41, 52, 47], "arm": ["b", "a", "b ", "a"]})
+    >>> table = {"age": [30, 41, 52, 47, 33], "arm": ["b", "a", "b ", "a", "a"]}
+    >>> matrix, names = design_matrix(table, "age * arm")
     >>> names
-    ('age', 'arm[b]')
-    >>> matrix[:, 1].tolist()
-    [1.0, 0.0, 1.0, 0.0]
+    ('age', 'arm[b]', 'age:arm[b]')
+    >>> matrix[:, 2].tolist()
+    [30.0, 0.0, 52.0, 0.0, 0.0]
     """
-    table = as_frame(covariates, prefix="x")
-    terms = [term for name, series in table.items() for term in _terms(name, series)]
-    names = tuple(name for name, _ in terms)
-    for index, name in enumerate(names):
+    table, terms = used_columns(covariates, formula)
+    matrix, names = terms.fit(_read(table), rows)
+    for index, (name, values) in enumerate(zip(names, matrix.T, strict=True)):
         if name in names[:index]:
             raise ValueError(f"The covariate name {name!r} is a duplicate. Rename one column.")
-    matrix = np.stack([values for _, values in terms], axis=1, dtype=np.float64)
-    _check_independent(matrix, names)
+        _check_rows(name, ~np.isfinite(values), "not a finite number")
+        _check_varies(name, values, values[0].item())
+    check_independent(matrix, names)
     return matrix, names
 
 
-def _terms(name: str, series: pd.Series) -> list[tuple[str, np.ndarray]]:
+def used_columns(covariates: Any, formula: str | None) -> tuple[pd.DataFrame, Terms]:
+    """The columns that the formula reads, and its terms. Nothing looks at the other columns."""
+    table = as_frame(covariates, prefix="x") if formula is None else _named(covariates)
+    terms = Terms(formula, list(table.columns))
+    return as_frame(table.loc[:, table.columns.isin(terms.columns)]), terms
+
+
+def _named(covariates: Any) -> pd.DataFrame:
+    table = as_pandas(covariates)
+    if not isinstance(table, pd.DataFrame) or table.columns.nlevels > 1:
+        return as_frame(table, prefix="x")
+    return table.rename(columns=lambda k: f"x{k}" if isinstance(k, int) else str(k).strip())
+
+
+def _read(table: pd.DataFrame) -> pd.DataFrame:
+    """Each column as floats, or as a categorical whose first level is the baseline."""
+    return pd.DataFrame({name: _read_covariate(name, series) for name, series in table.items()})
+
+
+def _read_covariate(name: str, series: pd.Series) -> np.ndarray | pd.Categorical:
     if series.dtype.kind in "biuf":
         numbers = series.to_numpy(np.float64, na_value=np.nan)
         _check_rows(name, np.isnan(numbers), "missing")
@@ -66,43 +93,56 @@ def _terms(name: str, series: pd.Series) -> list[tuple[str, np.ndarray]]:
         if pair in (("no", "yes"), ("n", "y")):
             numbers = column.spread([float(key == pair[1]) for key in column.seen])
         elif column.numeric and column.declared is None:
-            numbers = column.spread(list(column.seen))
+            numbers = column.spread(list(column.seen)).astype(np.float64)
         elif len(column.seen) == 1:
             raise _constant(name, *column.seen.values())
         else:
-            return _contrasts(column)
+            return _labels(column)
     _check_rows(name, np.isinf(numbers), "infinite")
-    # A few units in the last place are rounding, not variation.
-    if np.ptp(numbers) <= 4 * _EPSILON * np.abs(numbers).max():
-        raise _constant(name, series.iloc[:1].tolist()[0])
-    return [(name, numbers)]
+    _check_varies(name, numbers, series.iloc[:1].tolist()[0])
+    return numbers
 
 
-def design_like(known: Any, covariates: Any) -> np.ndarray:
-    """The design matrix of new covariates, with the columns and levels of the `known` ones."""
-    old, new = as_frame(known, prefix="x"), as_frame(covariates, prefix="x")
+def design_like(
+    known: Any, covariates: Any, formula: str | None = None, rows: Any = None
+) -> np.ndarray:
+    """The design matrix of new covariates, with the levels, knots and centring of `known` ones."""
+    (old, terms), new = used_columns(known, formula), _named(covariates)
     if new.shape[1] == old.shape[1] == 1 and new.columns[0] == "x0":
         new.columns = old.columns
     if lacking := [name for name in old if name not in new]:
         raise ValueError(f"The new covariates lack the columns {lacking}; got {list(new.columns)}.")
-    terms = []
-    for name, series in old.items():
-        _check_rows(name, new[name].isna().to_numpy(), "missing")
-        both = pd.concat([series, new[name]], ignore_index=True)
-        if series.dtype.kind not in "biuf":
-            if isinstance(series.dtype, pd.CategoricalDtype):
-                levels = dict.fromkeys([*series.cat.categories, *new[name]])
-                both = both.astype(pd.CategoricalDtype(list(levels)))
-            column = read_column(name, both)
-            unseen = column.cells[len(old) :] > column.cells[: len(old)].max()
-            if unseen.any() and (column.declared or not column.numeric):
-                raise ValueError(
-                    f"Covariate {name!r} holds {new[name].tolist()[unseen.argmax()]!r} in new row "
-                    f"{unseen.argmax()}, a level that the model has not seen and has no slope "
-                    f"for. It knows {preview(series.drop_duplicates().tolist())}."
-                )
-        terms += [values[len(old) :] for _, values in _terms(name, both)]
-    return np.stack(terms, axis=1, dtype=np.float64)
+    new = as_frame(new.loc[:, new.columns.isin(old.columns)])
+    both = _read(pd.DataFrame({name: _joined(name, old[name], new[name]) for name in old}))
+    fitted, names = terms.fit(both[: len(old)], rows)
+    matrix = terms.apply(both)
+    for name, before, values in zip(names, fitted.T, matrix.T, strict=True):
+        _check_rows(name, ~np.isfinite(values[len(old) :]), "not a finite number")
+        if not np.allclose(values[: len(old)], before, 0, 1e-9 * np.ptp(before)):
+            raise ValueError(
+                f"The term {name!r} depends on the other rows, so it would mean something else "
+                "for new ones. Fit it with center() or scale(), or with fixed numbers."
+            )
+    return matrix[len(old) :]
+
+
+def _joined(name: str, old: pd.Series, new: pd.Series) -> pd.Series:
+    """One column of both, so that a label is read alike however each spells it."""
+    _check_rows(name, new.isna().to_numpy(), "missing")
+    both = pd.concat([old, new], ignore_index=True)
+    if old.dtype.kind in "biuf":
+        return both
+    if isinstance(old.dtype, pd.CategoricalDtype):
+        both = both.astype(pd.CategoricalDtype(list(dict.fromkeys([*old.cat.categories, *new]))))
+    column = read_column(name, both)
+    unseen = column.cells[len(old) :] > column.cells[: len(old)].max()
+    if unseen.any() and (column.declared or not column.numeric):
+        raise ValueError(
+            f"Covariate {name!r} holds {new.tolist()[unseen.argmax()]!r} in new row "
+            f"{unseen.argmax()}, a level that the model has not seen and has no slope "
+            f"for. It knows {preview(old.drop_duplicates().tolist())}."
+        )
+    return both
 
 
 def _check_no_units(column: Column) -> None:
@@ -117,18 +157,28 @@ def _check_no_units(column: Column) -> None:
         )
 
 
-def _contrasts(column: Column) -> list[tuple[str, np.ndarray]]:
+def _labels(column: Column) -> pd.Categorical:
     rows, size = len(column.cells), len(column.seen)
     if (size == rows and rows > 2) or size * rows > MAX_CELLS:
         raise ValueError(
             f"Covariate {column.name!r} has {size} different labels in {rows} rows: "
             f"{preview(column.seen.values(), 3)}. Drop it if it is an id, or convert it to numbers."
         )
-    position = {key: index for index, key in enumerate(column.seen)}
-    order = [key for key in column.declared or sorted(column.seen) if key in position]
-    return [
-        (f"{column.name}[{column.seen[key]}]", column.cells == position[key]) for key in order[1:]
-    ]
+    return as_categorical(column)
+
+
+def as_categorical(column: Column) -> pd.Categorical:
+    """With the levels that occur: in their declared order, or else sorted."""
+    keys = column.declared or sorted(column.seen, key=lambda key: (isinstance(key, str), key))
+    place = {key: index for index, key in enumerate(key for key in keys if key in column.seen)}
+    levels = pd.Index([column.seen[key] for key in place], dtype=object)
+    return pd.Categorical.from_codes(column.spread([place[key] for key in column.seen]), levels)
+
+
+def _check_varies(name: str, numbers: np.ndarray, first: Any) -> None:
+    # A few units in the last place are rounding, not variation.
+    if np.ptp(numbers) <= 4 * _EPSILON * np.abs(numbers).max():
+        raise _constant(name, first)
 
 
 def _check_rows(name: str, wrong: np.ndarray, what: str) -> None:
@@ -146,7 +196,7 @@ def _constant(name: str, value: Any) -> ValueError:
     )
 
 
-def _check_independent(matrix: np.ndarray, names: tuple[str, ...]) -> None:
+def check_independent(matrix: np.ndarray, names: tuple[str, ...]) -> None:
     rows, size = matrix.shape
     if size >= rows:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
+from .._core.grouped import BY
 from .._data.columns import as_pandas
 from .._data.design import design_like
+from .._data.groups import codes_of
 from .._jax.arrays import float_type, is_traced
 from .random_intercept import group_codes
 
@@ -32,16 +35,21 @@ def must_centre(x: np.ndarray, names: list[str], own_intercept: bool) -> bool:
     return bool(distances[far] > _FAR) and not own_intercept
 
 
-def covariates_variable(x: np.ndarray, table: Any, name: str, in_full: bool) -> lsl.Var:
-    """A variable that codes each frame assigned to it as `table` was coded into `x`."""
+def covariates_variable(x: np.ndarray, coding: dict[str, Any], name: str, in_full: bool) -> lsl.Var:
+    """A variable that codes each frame assigned to it as a table was coded into `x`.
+
+    `coding` holds that ``table``, and any ``formula``, ``repeats`` of rows or ``cells`` of a grid.
+    """
     convert = _Convert(in_full)
     var = convert.var = lsl.Var.new_obs(x, name=name, convert=convert)
-    var.info["table"] = table.copy() if isinstance(table, pd.DataFrame | pd.Series) else None
+    var.info |= coding
     return var
 
 
 def as_new_value(var: lsl.Var, value: Any) -> np.ndarray:
     """New data for a variable. A frame of covariates is coded as the model's own were."""
+    if BY in var.info:
+        return codes_of(value, var.info[BY])
     if "groups" in var.info:
         return group_codes(var, as_pandas(value))
     if hasattr(var, "mapping") and np.asarray(value).dtype.kind not in "iu":
@@ -50,7 +58,32 @@ def as_new_value(var: lsl.Var, value: Any) -> np.ndarray:
     table, value = var.info.get("table"), as_pandas(value)
     if table is None or not isinstance(value, pd.DataFrame | pd.Series | Mapping):
         return np.asarray(value)
-    return design_like(table, value)
+    coded = partial(
+        design_like, table, formula=var.info.get("formula"), rows=var.info.get("repeats")
+    )
+    if (cells := var.info.get("cells")) is None:
+        return coded(value)
+    columns, kept = cell_table(value, cells)
+    return on_cells(coded(columns), kept)
+
+
+def cell_table(images: Any, cells: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+    """A table with a row for each cell of a grid, or of each observed grid; and those cells."""
+    given: Any = images.values() if isinstance(images, Mapping) else [None]
+    shapes = sorted({np.shape(image) for image in given}, key=len)
+    if not set(shapes) <= {cells.shape, (*shapes[-1][:1], *cells.shape)}:
+        raise ValueError(
+            f"A lattice's covariates must be a dict of arrays of shape {cells.shape}, or with a "
+            f"first axis of images, but got shapes {shapes}."
+        )
+    kept = np.broadcast_to(cells, shapes[-1])
+    return pd.DataFrame({k: np.broadcast_to(v, kept.shape)[kept] for k, v in images.items()}), kept
+
+
+def on_cells(matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    x = np.full((*kept.shape, matrix.shape[1]), matrix.mean(0))
+    x[kept] = matrix
+    return x
 
 
 @dataclass(eq=False)

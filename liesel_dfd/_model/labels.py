@@ -5,8 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from .._core.grouped import BY_GROUP
 from .._core.spaces import Labels
 from .._data.levels import shown_labels
+from .differences import Difference, differences_in
 from .graph import upstream
 from .nodes import LossNode
 
@@ -41,7 +43,18 @@ def variable_labels(nodes: Iterable[LossNode]) -> dict[str, list[list[str]]]:
                     and (var is source.var or name not in per_row)
                 ):
                     labels.setdefault(var.name, axes)
+        for name, part in differences_in(node.energy_inputs).items():
+            axes = group_axes(node, name, part)
+            for var in {n.var for n in upstream([part.departures, part.shared]) if n.var}:
+                for own in (axes, axes[1:]):
+                    if own and np.shape(var.value) == tuple(map(len, own)):
+                        labels.setdefault(var.name, own)
     return labels
+
+
+def group_axes(node: LossNode, name: str, part: Difference) -> list[list[str]]:
+    """Labels for the groups, and then for each axis of an input's difference."""
+    return node.energy.input_labels(name + BY_GROUP, part.informed.value.shape, site_labels(node))
 
 
 def entry_labels(shape: tuple[int, ...], axes: list[list[str]] | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ from .._core.losses import Loss
 from .._core.rows import Rows
 from .._core.spaces import Labels, Space
 from .._core.summed_loss import SummedLoss
+from .._data.groups import check_groups, read_groups
 from .._data.observations import (
     Missing,
     Observations,
@@ -31,8 +33,11 @@ from .._data.observations import (
 )
 from .._data.rows import rows_by_position
 from .._jax.arrays import float_type, is_traced, unwrapped
+from .._jax.fingerprint import digest
 from .calibrated import WatchNode, stretched_position
+from .comparable import comparable_entries
 from .data_node import DataNode
+from .differences import Groups, differences_in, grouped_inputs, name_parts
 from .graph import evaluate, is_sampled, upstream
 from .liesel_internals import forget, guard_assignments, rehearse_assignments, value_as_given
 from .neighbour_check import check_neighbours
@@ -52,7 +57,7 @@ def _checked_temperature(value: Any) -> Any:
     return value
 
 
-_ROW_OPTIONS = "missing", "weights", "frequencies", "cluster"
+_ROW_OPTIONS = "missing", "weights", "frequencies", "cluster", BY
 
 
 def _is_option(name: str, inputs: Inputs, energy: Energy) -> bool:
@@ -79,11 +84,13 @@ class LossNode(lsl.Dist):
     per_row
         The inputs of a `log_q` whose first axis runs over observations. A family tells them
         from their shapes.
-    missing, weights, frequencies, cluster
+    missing, weights, frequencies, cluster, by
         As in `response`, with NaN for missing cells and rows matched by position. A `log_q`
         that has an argument of one of these names gets it as an input.
     **inputs
-        The parameters of `log_q`: numbers, arrays or Liesel variables.
+        The parameters of `log_q`: numbers, arrays or Liesel variables. With `by`, each input
+        that differs between the groups needs a prior or a variable under its name and
+        ``_difference``.
     """
 
     loss: ClassVar[Loss]
@@ -105,6 +112,7 @@ class LossNode(lsl.Dist):
         self.per_row = frozenset([per_row] if isinstance(per_row, str) else per_row)
         options = {k: inputs.pop(k) for k in _ROW_OPTIONS if _is_option(k, inputs, self.energy)}
         self.missing = checked_missing(options.pop("missing", "raise"))
+        by = options.pop(BY, None)
         self.rows = rows_by_position(**options)
         self.correction: Correction | None = None
         self._data: DataNode | None = None
@@ -113,6 +121,10 @@ class LossNode(lsl.Dist):
             raise ValueError(
                 f"per_row names {sorted(self.per_row)}; the inputs are {list(inputs)}."
             )
+        if by is not None:
+            groups = by if isinstance(by, Groups) else Groups(read_groups(by), {})
+            self.energy = Grouped(self.energy, tuple(groups.labels.cat.categories))
+            inputs = grouped_inputs(inputs, groups, self.per_row)
         if isinstance(temperature, lsl.Var | lsl.Node):
             _checked_temperature(1.0 if temperature.value is None else temperature.value)
             inputs["temperature"] = temperature
@@ -144,7 +156,11 @@ class LossNode(lsl.Dist):
         self.labels = self.labels or labels_of(given) or getattr(var, "info", {}).get("site_labels")
         # Inside a model, an error here would leave the old node half removed. The update raises.
         if var.model is None and given is not None and not is_traced(given):
-            self.observe(given)
+            seen = self.observe(given)
+            if self.by is not None:
+                self._fit_groups_to(seen)
+        if self.by is not None and var.name:
+            name_parts(self.energy_inputs, "" if var.name == "y" else f"{var.name}_")
         if var.strong:
             alone = partial(self._checked_data, with_inputs=False)
             guard_assignments(var, self._checked_data, alone=alone)
@@ -156,12 +172,41 @@ class LossNode(lsl.Dist):
 
     def observe(self, data: Any) -> Observations:
         """Check data, and describe their rows as this node does."""
-        return observe(data, self.energy, self.labels, self.rows, self.missing)
+        seen = observe(data, self.energy, self.labels, self.rows, self.missing)
+        if (groups := self.row_groups) is None or groups.shape != seen.shape[:1]:
+            return seen
+        return replace(
+            seen,
+            given_rows=replace(seen.rows, group=groups),
+            grouping=digest(groups),
+        )
+
+    @property
+    def family(self) -> Energy:
+        """The energy of one group."""
+        return self.energy.inner if isinstance(self.energy, Grouped) else self.energy
 
     @property
     def by(self) -> lsl.Node | None:
         """The node that holds the rows' groups, if there are any."""
         return self.kwinputs[BY] if isinstance(self.energy, Grouped) else None
+
+    @property
+    def row_groups(self) -> np.ndarray | None:
+        """The code of each row's group, if there are groups."""
+        return None if self.by is None else np.asarray(self.by.value)
+
+    def _fit_groups_to(self, seen: Observations) -> None:
+        """Check the groups, and give each the others' couplings where it says nothing of them."""
+        energy, inputs = self.energy, self.input_values()
+        assert isinstance(energy, Grouped)
+        layout = self.layout(seen.shape, seen.integer, inputs)
+        check_groups(seen.rows, energy.names)
+        name = energy.coupling_name or ""
+        if coupling := differences_in(self.energy_inputs).get(name):
+            shapes = {name: coupling.informed.value.shape[1:]}
+            told = comparable_entries(energy, seen, inputs, layout, shapes)[name]
+            coupling.informed.value = told
 
     def _checked_data(self, data: Any, with_inputs: bool = True) -> Any:
         """Refuse bad data before they replace the old."""

@@ -43,7 +43,7 @@ def random_intercept(
     effects = lsl.Var.new_param(np.zeros(len(levels)), prior, name=f"{prefix}group_effects")
     effects.info["labels"] = [names if len(set(names)) == len(names) else list(map(repr, levels))]
     groups = lsl.Var.new_obs(column.codes.astype(np.int32), name=f"{prefix}random_intercept")
-    groups.info |= {"groups": levels, "effects": effects}
+    groups.info |= {"groups": levels, "effects": effects, "column": getattr(labels, "name", None)}
     parts = [effects, groups] if offset is None else [effects, groups, offset]
     return lsl.Var.new_calc(_by_row, *parts, name=f"{prefix}row_effects")
 

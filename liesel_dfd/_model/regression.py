@@ -1,18 +1,18 @@
 """An input that is calculated from covariates and an offset."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
 import liesel.model as lsl
 import numpy as np
+import pandas as pd
 
 from .._core.spaces import Labels
 from .._data.alignment import Alignment
-from .._data.design import design_matrix
+from .._data.design import design_matrix, used_columns
 from .._families.base import NO_OFFSET_ON_LABELS, Family, Prior, Regression
-from .covariates import Centred, covariates_variable, must_centre
+from .covariates import Centred, cell_table, covariates_variable, must_centre, on_cells
 from .parameters import Parameters
 from .random_intercept import random_intercept
 
@@ -70,6 +70,8 @@ class Predictors:
     parameters: Parameters
     typical: np.ndarray
     """Each row's number as often as it was seen, for the scales of default priors."""
+    designs: dict[str, tuple[np.ndarray, list[str]]] = field(default_factory=dict)
+    """By input, the covariates of its rows and their names."""
 
     def make(
         self,
@@ -78,6 +80,7 @@ class Predictors:
         offset: Any = None,
         groups: Any = None,
         stem: str = "",
+        formula: str | None = None,
     ) -> lsl.Var:
         """`stem` goes before the names of the parts."""
         parameters, key, levels = self.parameters, regression.input, regression.levels
@@ -90,9 +93,13 @@ class Predictors:
         parts: dict[str, Any] = {}
         known: list[np.ndarray] = [np.zeros((len(self.y), 0))]
         if covariates is not None:
-            x, names, table = self._design(covariates, regression.cells, f"{stem}covariates")
+            x, names, coding = self._design(
+                covariates, formula, regression.cells, f"{stem}covariates"
+            )
+            if regression.cells is None:
+                self.designs[key] = x, names
             far = must_centre(x, names, own_intercept=f"{stem}intercept" in parameters.given)
-            parts["x"] = covariates_variable(x, table, f"{prefix}covariates", far)
+            parts["x"] = covariates_variable(x, coding, f"{prefix}covariates", far)
             known.append(x)
         if offset is not None:
             known.append(self._offset(offset, regression))
@@ -140,11 +147,23 @@ class Predictors:
         linear = lsl.Calc(function, intercept, **parts)
         return lsl.Var.new_calc(regression.inverse_link, linear, name=name)
 
-    def _design(self, covariates: Any, cells: Any, what: str) -> tuple[np.ndarray, list[str], Any]:
-        table = self.align(covariates, what) if cells is None else None
-        x, names = design_matrix(table) if cells is None else _images(covariates, cells)
+    def _design(
+        self, covariates: Any, formula: str | None, cells: Any, what: str
+    ) -> tuple[np.ndarray, list[str], dict[str, Any]]:
+        """The design, the names of its columns, and what it takes to code new rows alike."""
+        coding: dict[str, Any] = {"formula": formula}
+        if cells is not None:
+            table, kept = cell_table(covariates, cells)
+            x, names = design_matrix(table, formula)
+            return on_cells(x, kept), list(names), coding | {"table": table, "cells": cells}
+        table = self.align(covariates, what)
+        if formula is not None and not np.array_equal(self.typical, np.arange(len(self.y))):
+            coding["repeats"] = self.typical
+        x, names = design_matrix(table, formula, coding.get("repeats"))
         self.align.check_not_circular(x, names)
-        return x, list(names), table
+        labelled = formula is not None or isinstance(table, pd.DataFrame | pd.Series)
+        coding["table"] = used_columns(table, formula)[0].copy() if labelled else None
+        return x, list(names), coding
 
     def _offset(self, offset: Any, regression: Regression) -> np.ndarray:
         if regression.no_offset:
@@ -158,20 +177,3 @@ class Predictors:
             )
         self.align.check_not_circular(values[:, None], ["offset"])
         return values
-
-
-def _images(covariates: Any, cells: Any) -> tuple[np.ndarray, tuple[str, ...]]:
-    """A design with a row for each cell of a grid, or of each observed grid."""
-    images: Any = covariates.values() if isinstance(covariates, Mapping) else [None]
-    shapes = sorted({np.shape(image) for image in images}, key=len)
-    if not set(shapes) <= {cells.shape, (*shapes[-1][:1], *cells.shape)}:
-        raise ValueError(
-            f"A lattice's covariates must be a dict of arrays of shape {cells.shape}, or with a "
-            f"first axis of images, but got shapes {shapes}."
-        )
-    kept = np.broadcast_to(cells, shapes[-1])
-    columns = {k: np.broadcast_to(image, kept.shape)[kept] for k, image in covariates.items()}
-    matrix, names = design_matrix(columns)
-    x = np.full((*kept.shape, len(names)), matrix.mean(0))
-    x[kept] = matrix
-    return x, names

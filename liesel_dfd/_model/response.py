@@ -8,12 +8,16 @@ import numpy as np
 
 from .._core.spaces import Binary, Labels, Space
 from .._data.alignment import Alignment, aligned_input
+from .._data.design import used_columns
 from .._data.encode import Encoded, encode_table
+from .._data.groups import read_groups
 from .._data.levels import check_scales_are_used, shown_labels
 from .._data.observations import Missing, as_numbers, checked_missing, labels_of, observe
 from .._data.rows import describe_rows, rows_with_gaps
 from .._families.base import Family
 from .._jax.progress import progress
+from .default_differences import with_differences
+from .differences import DIFFERENCE
 from .named_losses import LogisticRatio, Pseudolikelihood
 from .nodes import LossNode
 from .parameters import Parameters
@@ -24,6 +28,9 @@ logger = logging.getLogger(__name__)
 # Default priors take their scales from this many observations of a frequency table.
 _ROWS_FOR_PRIORS = 10**6
 
+type Design = tuple[Any, str | None]
+"""A table of covariates, and any formula over it."""
+
 
 @progress("Reading the data")
 def response(
@@ -31,8 +38,10 @@ def response(
     data: Any,
     *,
     covariates: Any = None,
+    formula: str | None = None,
     offset: Any = None,
     random_intercept: Any = None,
+    by: Any = None,
     missing: Missing = "raise",
     missing_covariates: Literal["raise", "drop"] | None = None,
     weights: Any = None,
@@ -77,11 +86,19 @@ def response(
         input's prior then holds at the covariates' means, and a slope is N(0, 2.5 / sd of its
         covariate). In `OrdinalMRF`, the threshold of level k gets k times the slope. In `CMP`
         they act on the log mean, unless its `link` says otherwise.
+    formula
+        Terms over the columns of `covariates` in formulaic's notation, such as
+        ``"sex * bs(age, df=4)"``. Columns that it does not name are ignored.
     offset
         One number for each row, such as a log exposure: a covariate whose slope is 1.
     random_intercept
         A group label of any type for each row. Each group adds one effect, at all sites, where
         covariates act: ``group_effects`` are N(0, ``group_sd``), which is half-normal(2.5).
+    by
+        A group label for each row. Each input that is estimated then has a shared part and a
+        difference, such as ``coupling_difference``. Its default prior is normal with the scale
+        above, or `spike_and_slab` if the shared part has that. Positive inputs differ on the log
+        scale and probabilities on the logit scale, by N(0, 1.5). Slopes are shared.
     missing
         ``"impute"`` uses every cell that is seen, and is right if cells are missing at random.
         ``"drop"`` leaves out incomplete rows. By default they are refused.
@@ -105,11 +122,13 @@ def response(
     **inputs
         Replacements for any input, ``intercept``, ``slopes`` or ``group_sd``: a fixed value, a
         variable, an `lsl.Dist` as its prior, or a function of shape and name such as
-        `spike_and_slab`. ``coupling=None`` makes the sites of an `Ising` model independent.
+        `spike_and_slab`. ``coupling=None`` makes the sites of an `Ising` model independent,
+        and ``field_difference=None`` gives the groups of `by` the same field.
         A `CMP` also takes ``dispersion_covariates``, on the log scale, and
         ``zero_inflation_covariates``, on the logit scale. Their parts are
         ``dispersion_intercept``, N(0, 3), ``zero_inflation_intercept``, N(0, 2.5), and the
-        ``_slopes`` of each.
+        ``_slopes`` of each. ``dispersion_formula`` and ``zero_inflation_formula`` are over those
+        tables, or else over `covariates`.
 
     Examples
     --------
@@ -129,52 +148,36 @@ def response(
         missing = "impute"
     y, labels, data = _read(family, data, checked_missing(missing), frequencies is not None)
     observe(y, family, labels, missing=missing)
-    _check_inputs(family, y.shape[1:], inputs, covariates, offset, random_intercept)
+    designs = _designs(family, y.shape[1:], covariates, formula, inputs)
+    _check_inputs(family, y.shape[1:], inputs, designs, offset, random_intercept, by)
     align = Alignment(data, len(y), y if family.kind and family.coupling_name else None)
-    if missing_covariates not in (None, "raise", "drop"):
-        raise ValueError(
-            f'`missing_covariates` must be "raise" or "drop", got {missing_covariates!r}.'
-        )
-    unused = np.isnan(y).reshape(len(y), -1).any(1) & (missing == "drop")
-    if (missing_covariates or missing) == "drop" and y.ndim <= 2:
-        tables = {"covariates": covariates, "offsets": offset, "group labels": random_intercept}
-        tables |= {key: value for key, value in inputs.items() if key.endswith("covariates")}
-        for what, table in (tables | {"cluster labels": cluster}).items():
-            unused |= table is not None and rows_with_gaps(align(table, what))
+    tables = {} if y.ndim > 2 else {f"{stem}covariates": design for stem, design in designs.items()}
+    columns = {"offsets": offset if y.ndim <= 2 else None, "group labels": random_intercept}
+    columns |= {"cluster labels": cluster, "labels of `by`": by}
+    unused = _unused_rows(y, align, missing, missing_covariates, tables, columns)
     if unused.any():
-        if unused.all():
-            raise ValueError(f"None of the {len(y)} rows is complete. Drop the emptiest columns.")
-        logger.warning("Dropped %d of %d rows with missing values.", unused.sum(), len(y))
         align.used, y = np.flatnonzero(~unused), y[~unused]
     y = y.astype(np.int32) if unused.any() and np.all(y % 1 == 0) else y
     rows = describe_rows(len(y), align.own_labels, align, weights, frequencies, cluster)
     seen = observe(y, family, labels, rows, missing)
     codes, typical = seen.codes, rows.repeated(max(_ROWS_FOR_PRIORS, len(y)))
     sites = labels or Labels.numbered(codes.shape[1])
-    given = {
-        key: value if key.endswith("covariates") else aligned_input(value, key, sites.names, align)
-        for key, value in inputs.items()
-    }
+    given = {key: aligned_input(value, key, sites.names, align) for key, value in inputs.items()}
     y_codes, shown = codes.reshape(y.shape), shown_labels(sites, family.space)
     parameters = Parameters(
         "" if name == "y" else f"{name}_", given, family.priors(y_codes[typical])
     )
     predictors = Predictors(family, y_codes, shown, align, parameters, typical)
-    values: dict[str, Any] = {}
-    if any(part is not None for part in (covariates, offset, random_intercept)):
-        regression = family.regression(y.shape[1:])
-        values[regression.input] = predictors.make(regression, covariates, offset, random_intercept)
-    for regression, prior in family.further_regressions(y.shape[1:]):
-        key = regression.input
-        if (own := parameters.given.pop(f"{key}_covariates", None)) is not None:
-            parameters.priors[key] = prior
-            values[key] = predictors.make(regression, own, stem=f"{key}_")
-    accepted, named = family.accepts(y.shape[1:]), {*values, *inputs}
-    replaced = {rule.instead_of for key, rule in accepted.items() if key in named}
-    for key, prior in parameters.priors.items():
-        if key in inputs or (prior.by_default and key not in replaced):
-            values[key] = parameters.make(key, prior)
-    values = {key: value for key, value in (values | parameters.given).items() if value is not None}
+    groups = None if by is None else read_groups(by, align)
+    defaults = dict(parameters.priors)
+    asked = {
+        k: parameters.given.pop(k + DIFFERENCE)
+        for k in family.accepts(y.shape[1:])
+        if by is not None and k + DIFFERENCE in given
+    }
+    values = _inputs(predictors, designs, offset, random_intercept, groups is not None)
+    if groups is not None:
+        values |= with_differences(predictors, values, asked, defaults, groups)
     loss = loss or (LogisticRatio if family.prefers_neighbours(codes) else Pseudolikelihood)
     node = loss(family, temperature=temperature, **values)
     node.labels, node.rows, node.missing = labels, rows, missing
@@ -182,33 +185,119 @@ def response(
     return lsl.Var.new_obs(y, node, name=name)
 
 
+def _designs(
+    family: Family, site_shape: tuple[int, ...], covariates: Any, formula: Any, inputs: dict
+) -> dict[str, Design]:
+    """Each table and its formula, by the stem of their names. They are taken out of `inputs`."""
+    designs = {"": (covariates, formula)}
+    for regression, _ in family.further_regressions(site_shape):
+        stem = f"{regression.input}_"
+        table, text = (inputs.pop(stem + part, None) for part in ("covariates", "formula"))
+        designs[stem] = covariates if table is None and text is not None else table, text
+    for stem, (table, text) in designs.items():
+        if isinstance(table, str) or (table is None and text is not None):
+            raise TypeError(
+                f'`{stem}covariates` must be a table such as frame[["age"]], but got {table!r}. '
+                f"Terms over its columns go to `{stem}formula`."
+            )
+    return {stem: design for stem, design in designs.items() if design[0] is not None}
+
+
+def _unused_rows(
+    y: np.ndarray,
+    align: Alignment,
+    missing: Missing,
+    missing_covariates: Any,
+    tables: dict[str, Design],
+    columns: dict[str, Any],
+) -> np.ndarray:
+    """The rows that are dropped for their missing values."""
+    if missing_covariates not in (None, "raise", "drop"):
+        raise ValueError(
+            f'`missing_covariates` must be "raise" or "drop", got {missing_covariates!r}.'
+        )
+    unused = np.isnan(y).reshape(len(y), -1).any(1) & (missing == "drop")
+    if (missing_covariates or missing) == "drop":
+        for what, (table, formula) in tables.items():
+            unused |= rows_with_gaps(used_columns(align(table, what), formula)[0])
+        for what, column in columns.items():
+            unused |= column is not None and rows_with_gaps(align(column, what))
+    if unused.all():
+        raise ValueError(f"None of the {len(y)} rows is complete. Drop the emptiest columns.")
+    if unused.any():
+        logger.warning("Dropped %d of %d rows with missing values.", unused.sum(), len(y))
+    return unused
+
+
+def _inputs(
+    predictors: Predictors, designs: dict[str, Design], offset: Any, effects: Any, grouped: bool
+) -> dict[str, Any]:
+    """The family's inputs: regressions, parameters, and what the user has fixed."""
+    family, parameters, site_shape = (
+        predictors.family,
+        predictors.parameters,
+        predictors.y.shape[1:],
+    )
+    accepted, named, values = family.accepts(site_shape), set(parameters.given), {}
+    if "" in designs or offset is not None or effects is not None:
+        regression, (table, formula) = family.regression(site_shape), designs.get("", (None, None))
+        values[regression.input] = predictors.make(regression, table, offset, effects, "", formula)
+    elif grouped:
+        # Groups differ where covariates would act: in a log mean, say, and not in a log rate.
+        regression = family.regression(site_shape)
+        if accepted[regression.input].instead_of not in {"", *named}:
+            named.add(regression.input)
+            y = predictors.y[predictors.typical]
+            parameters.priors |= (
+                regression.priors(y, np.zeros((len(y), 0))) if regression.priors else {}
+            )
+    for regression, prior in family.further_regressions(site_shape):
+        if (stem := f"{regression.input}_") in designs:
+            parameters.priors[regression.input], (table, formula) = prior, designs[stem]
+            values[regression.input] = predictors.make(
+                regression, table, stem=stem, formula=formula
+            )
+    replaced = {rule.instead_of for key, rule in accepted.items() if key in {*values, *named}}
+    for key, prior in parameters.priors.items():
+        if key in named or (prior.by_default and key not in replaced):
+            values[key] = parameters.make(key, prior)
+    return {key: value for key, value in (values | parameters.given).items() if value is not None}
+
+
 def _check_inputs(
     family: Family,
     site_shape: tuple[int, ...],
     inputs: dict,
-    covariates: Any,
+    designs: dict[str, Design],
     offset: Any,
     groups: Any,
+    by: Any,
 ) -> None:
     known = [*family.accepts(site_shape)]
-    known += ["intercept"] if any(part is not None for part in (covariates, offset, groups)) else []
+    differences = [name + DIFFERENCE for name in known]
+    if by is None and (
+        named := [name for name in inputs if name in differences and name not in known]
+    ):
+        raise TypeError(f"`{named[0]}` is a difference between groups, but `by` gives none.")
+    known += differences if by is not None else []
+    known += ["intercept"] if "" in designs or offset is not None or groups is not None else []
     known += ["group_sd"] if groups is not None else []
-    known += ["slopes"] if covariates is not None else []
+    known += ["slopes"] if "" in designs else []
     for regression, _ in family.further_regressions(site_shape):
-        given = inputs.get(f"{regression.input}_covariates") is not None
-        parts = ["covariates", "intercept", "slopes"] if given else ["covariates"]
-        known += [f"{regression.input}_{part}" for part in parts]
+        stem = f"{regression.input}_"
+        parts = ["covariates", "formula"] + ["intercept", "slopes"] * (stem in designs)
+        known += [stem + part for part in parts]
     if unknown := [name for name in inputs if name not in known]:
         raise TypeError(
             f"Unknown arguments {unknown}. This {type(family).__name__} model takes the inputs "
             f"{', '.join(known)}, beside covariates, offset, loss and temperature. `edges` goes "
             "to the family, as in dfd.Ising(edges=...)."
         )
-    for name, value in (inputs | {"covariates": covariates, "offset": offset}).items():
+    for name, value in (inputs | {"offset": offset, "by": by}).items():
         if isinstance(value, str):
             raise TypeError(
                 f"`{name}` is the text {value!r}. Pass the object itself, such as "
-                'dfd.spike_and_slab for a prior or frame[["age"]] for covariates.'
+                'dfd.spike_and_slab for a prior or frame["sex"] for a column.'
             )
 
 

@@ -7,8 +7,10 @@ import jax
 import liesel.model as lsl
 import numpy as np
 
+from .._core.grouped import BY_GROUP, aligned
 from .._jax.memory import require_memory
 from .._jax.program import compiled
+from .._model.differences import differences_in, shared_inputs
 from .._model.graph import evaluate, is_sampled, key_of, upstream
 from .._model.labels import variable_labels
 from .._model.nodes import LossNode, loss_node_of, loss_nodes
@@ -84,6 +86,28 @@ class Posterior:
         values = np.concatenate(list(map(compiled(at, batches[0], quick=True), batches)))[:count]
         return values.reshape(*self.leading, *values.shape[1:])
 
+    def input_draws(self, node: LossNode, name: str, group: int | None = None) -> np.ndarray:
+        """An input at each draw: in the group of this code, or else what the groups share."""
+        inputs = node.energy_inputs
+        if group is None or name + BY_GROUP not in inputs:
+            return self.values(shared_inputs(inputs)[name], name)
+        own = self.values_or_fixed(inputs[name + BY_GROUP], name)[:, :, group]
+        if name not in inputs:
+            return own
+        shared = self.values_or_fixed(inputs[name], name)
+        parts = (
+            aligned(v.reshape(-1, *v.shape[2:]), max(own.ndim, shared.ndim) - 2)
+            for v in (shared, own)
+        )
+        total = np.add(*parts)
+        return total.reshape(*self.leading, *total.shape[1:])
+
+    def values_or_fixed(self, node: lsl.Node, name: str) -> np.ndarray:
+        self.require([node], repr(name))
+        if self.sources(node):
+            return self.values(node, name)
+        return np.broadcast_to(node.value, (*self.leading, *np.shape(node.value)))
+
     def variables(self, names: str | Iterable[str] | None) -> dict[str, np.ndarray]:
         """The draws of the named variables, or of those that a reader cares about."""
         names = self._shown() if names is None else [names] if isinstance(names, str) else [*names]
@@ -109,6 +133,13 @@ class Posterior:
             for var in variables.values()
             for part in getattr(getattr(var.value_node, "function", None), "parts", ())
         } | {var.bijected_var.name: k for k, var in variables.items() if var.has_bijected_var}
+        # The data do not tell the mean of the entries of several groups, only their departures.
+        wholes |= {
+            key_of(part.effect): key_of(part.departures)
+            for node in self.nodes
+            for part in differences_in(node.energy_inputs).values()
+            if part.departures.var is not None
+        }
         effects = {var.name for node in self.nodes for var in self._effects(node)}
         nodes = {k: variables[k].value_node for k in {*self.draws, *wholes.values(), *effects}}
         names = {k for k, node in nodes.items() if self.sources(node) and not self.missing([node])}

@@ -83,6 +83,12 @@ def inclusion(draws: np.ndarray, prior_odds: float | np.ndarray) -> Columns:
     }
 
 
+def clear_if_included(draws: np.ndarray, level: float) -> np.ndarray:
+    """Whether most draws are not zero, and the interval of those excludes it."""
+    above, below = (draws > 0).mean((1, 2)), (draws < 0).mean((1, 2))
+    return (above + below >= 0.5) & (np.minimum(above, below) < tails(level)[0] * (above + below))
+
+
 def excludes_zero(columns: Columns) -> np.ndarray:
     return (columns["lower"] > 0) | (columns["upper"] < 0)
 

@@ -9,14 +9,18 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
+from .._core.grouped import BY_GROUP, Grouped
+from .._data.groups import code_of
+from .._model.differences import shared_inputs
 from .._model.graph import evaluate, upstream
 from .._model.labels import entry_labels, site_labels
-from .._model.nodes import loss_node_of
+from .._model.nodes import LossNode, loss_node_of
 from .draws import takes_fit
 from .posterior import Posterior
 from .posterior_statistics import (
     Columns,
     by_entry,
+    clear_if_included,
     clear_of_zero,
     convergence,
     inclusion,
@@ -29,7 +33,7 @@ logger = logging.getLogger(__name__)
 _UNSETTLED = 1.05
 
 
-def _columns(
+def posterior_columns(
     entries: np.ndarray, level: float, diagnose: bool, posterior: Posterior, switch: lsl.Var | None
 ) -> Columns:
     """`switch` is the spike-and-slab variable that makes the entries zero or not, if one does."""
@@ -39,11 +43,12 @@ def _columns(
     odds = switch.info["inclusion_rate"] / (1 - switch.info["inclusion_rate"])
     if "rate_prior" in switch.info:
         effects = by_entry(posterior.values(switch.value_node, switch.name))
+        effects = effects[np.unique(switch.info.get("blocks", np.arange(len(effects))))]
         odds = odds_given_the_rest(entries != 0, effects, *switch.info["rate_prior"])
     return columns | inclusion(entries, odds)
 
 
-def _warn_if_unsettled(table: pd.DataFrame) -> pd.DataFrame:
+def warn_if_unsettled(table: pd.DataFrame) -> pd.DataFrame:
     rhat = table["rhat"][table["rhat"] > _UNSETTLED]
     if len(rhat):
         worst = ", ".join(" ".join(np.atleast_1d(key)).strip() for key in rhat.nlargest(3).index)
@@ -61,6 +66,7 @@ def summary(
     *,
     variables: str | Iterable[str] | None = None,
     level: float = 0.95,
+    group: Any = None,
 ) -> pd.DataFrame:
     """The posterior of each entry of each variable, under the names of the data's columns.
 
@@ -76,6 +82,9 @@ def summary(
         `spike_and_slab` and `horseshoe`.
     level
         The probability of the central interval.
+    group
+        A label of `by`. The table then holds that group's own inputs, other than those that
+        covariates make.
 
     Returns
     -------
@@ -94,8 +103,44 @@ def summary(
     >>> table.loc["coupling"][["mean", "lower", "upper"]].round(2).to_dict("index")
     {'cough-fever': {'mean': 0.5, 'lower': 0.05, 'upper': 0.95}}
     """
-    table = entry_table(Posterior(target, results), variables, level, diagnose=True)
-    return _warn_if_unsettled(table)
+    posterior = Posterior(target, results)
+    if group is not None:
+        return warn_if_unsettled(
+            _group_table(posterior, loss_node_of(target), group, variables, level)
+        )
+    return warn_if_unsettled(entry_table(posterior, variables, level, diagnose=True))
+
+
+def _group_table(
+    posterior: Posterior, node: LossNode, group: Any, variables: Any, level: float
+) -> pd.DataFrame:
+    code, seen, tables = group_code(node, group), node.observations, {}
+    per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
+    moving = (k for k, source in node.energy_inputs.items() if posterior.sources(source))
+    known = sorted({name.removesuffix(BY_GROUP) for name in moving} - per_row)
+    for name in chosen_inputs(variables, known):
+        draws = posterior.input_draws(node, name, code)
+        axes = node.family.input_labels(name, draws.shape[2:], site_labels(node))
+        columns = posterior_columns(by_entry(draws), level, True, posterior, None)
+        tables[name] = pd.DataFrame(columns, entry_labels(draws.shape[2:], axes))
+    return pd.concat(tables, names=["variable", "label"])
+
+
+def group_code(node: LossNode, group: Any) -> int:
+    if not isinstance(node.energy, Grouped):
+        raise ValueError(
+            f"`group` is {group!r}, but {node.title} has no groups. Fit it with `by=`."
+        )
+    return code_of(group, node.energy.names)
+
+
+def chosen_inputs(variables: str | Iterable[str] | None, known: list[str]) -> list[str]:
+    names = (
+        known if variables is None else [variables] if isinstance(variables, str) else [*variables]
+    )
+    if not names or not all(name in known for name in names):
+        raise ValueError(f"`variables` must hold names of the inputs {known}, but got {names!r}.")
+    return names
 
 
 def entry_table(
@@ -105,7 +150,7 @@ def entry_table(
     for name, draws in posterior.variables(variables).items():
         var = posterior.model.vars[name]
         switch = var if "inclusion_rate" in var.info else None
-        columns = _columns(by_entry(draws), level, diagnose, posterior, switch)
+        columns = posterior_columns(by_entry(draws), level, diagnose, posterior, switch)
         table = pd.DataFrame(columns, entry_labels(draws.shape[2:], labels.get(name)))
         # Nullable, so that the flags stay usable as masks beside variables that have none.
         tables[name] = table.astype(dict.fromkeys(table.select_dtypes(bool), "boolean"))
@@ -128,17 +173,21 @@ class Graph(NamedTuple):
 
 
 @takes_fit
-def edges(target: lsl.Var | lsl.Model, results: Any = None, *, level: float = 0.95) -> pd.DataFrame:
+def edges(
+    target: lsl.Var | lsl.Model, results: Any = None, *, level: float = 0.95, group: Any = None
+) -> pd.DataFrame:
     """The posterior of each coupling of `Ising`, `OrdinalMRF`, `Potts` or `CountMRF`.
 
-    The arguments are those of `summary`. A model must have one loss node.
+    The arguments are those of `summary`. A model must have one loss node. With `by`, the edges
+    are those of the `group`, or else the mean of the groups'.
 
     Returns
     -------
     A row for each pair of sites, or each of the family's `edges`, with their names in ``site_1``
     and ``site_2`` and the columns of `summary`. Under `spike_and_slab`, ``selected`` marks the
     median-probability graph. Otherwise it marks intervals that exclude zero, and for couplings
-    that can only be positive, those whose normal interval excludes it too.
+    that can only be positive, those whose normal interval excludes it too. A group's edge is
+    ``selected`` if most draws are not zero, and the interval of those excludes it.
 
     Examples
     --------
@@ -148,24 +197,33 @@ def edges(target: lsl.Var | lsl.Model, results: Any = None, *, level: float = 0.
     >>> list(dfd.edges(model, draws).query("selected").index)
     ['a-c']
     """
-    return _warn_if_unsettled(graph_of(target, results, level, diagnose=True).table)
+    return warn_if_unsettled(graph_of(target, results, level, diagnose=True, group=group).table)
 
 
-def graph_of(target: lsl.Var | lsl.Model, results: Any, level: float, diagnose: bool) -> Graph:
+def graph_of(
+    target: lsl.Var | lsl.Model, results: Any, level: float, diagnose: bool, group: Any = None
+) -> Graph:
     node = loss_node_of(target)
-    family = node.energy
-    if family.coupling_name is None or family.coupling_name not in node.energy_inputs:
+    family, inputs = node.family, shared_inputs(node.energy_inputs)
+    if family.coupling_name is None or family.coupling_name not in inputs:
         raise ValueError(
             f"Edges need an Ising, OrdinalMRF, Potts or CountMRF family with couplings, but "
             f"{node.title} has the inputs {list(node.energy_inputs)} of a {type(family).__name__}. "
             "Use dfd.summary or dfd.plot_intervals."
         )
     posterior, labels, name = Posterior(target, results), site_labels(node), family.coupling_name
-    source, pairs = node.energy_inputs[name], family.pairs(len(labels.names))
+    source, pairs = inputs[name], family.pairs(len(labels.names))
     if not len(pairs):
         raise ValueError(f"Edges need two sites, but {node.title} has one. Use dfd.summary.")
-    draws = by_entry(_by_pair(posterior.values(source, name), pairs, leading=2))
-    columns = _columns(draws, level, diagnose, posterior, _switch_of(posterior, source, pairs))
+    code = None if group is None else group_code(node, group)
+    own = code is not None and name + BY_GROUP in inputs
+    draws = by_entry(_by_pair(posterior.input_draws(node, name, code), pairs, leading=2))
+    switch = None if own else _switch_of(posterior, source, pairs)
+    columns = posterior_columns(draws, level, diagnose, posterior, switch)
+    if own and (draws == 0).any():
+        # An edge that one group alone has is switched on in all, and is near zero in the others.
+        columns["inclusion"] = (draws != 0).mean((1, 2))
+        columns["selected"] = clear_if_included(draws, level)
     columns.setdefault("selected", clear_of_zero(draws, columns, level))
     first, second = np.array(labels.names, object)[pairs.T]
     index = pd.Index(family.input_labels(name, (len(pairs),), labels)[0], name="edge")
