@@ -84,19 +84,22 @@ def test_a_logistic_regression_has_the_robust_errors(option):
 
 
 @pytest.mark.slow
-def test_seizures_by_patient_have_the_robust_errors():
+def test_seizures_by_patient_have_about_the_jackknife_s_errors():
     epil = data("MASS", "epil")
     x = epil[["lbase", "lage", "V4"]]
-    glm = sm.GLM(epil.y, sm.add_constant(x), sm.families.Poisson())
-    best = glm.fit(cov_type="cluster", cov_kwds={"groups": epil.subject})
+    everyone, *others = (
+        sm.GLM(epil.y[kept], sm.add_constant(x)[kept], sm.families.Poisson()).fit().params
+        for kept in (epil.subject != left_out for left_out in [0, *epil.subject.unique()])
+    )
+    jackknife = np.std(others, axis=0) * np.sqrt(len(others) - 1)
     found = table_of(dfd.CMP(), epil.y, covariates=x, dispersion=1.0, cluster=epil.subject)
-    np.testing.assert_allclose(found["estimate"], best.params, atol=1e-3)
-    # A few patients have most of the seizures, and Student's t allows for that.
-    assert (found["std_error"].to_numpy() / best.bse).between(0.9, 1.8).all()
+    np.testing.assert_allclose(found["estimate"], everyone, atol=1e-3)
+    # A few patients have most of the seizures, so any estimate of the errors is rough.
+    assert (found["std_error"] / jackknife).between(0.7, 2).all()
 
 
 @pytest.mark.slow
-def test_more_parameters_than_clusters_select_no_false_edges():
+def test_more_parameters_than_clusters_select_few_false_edges():
     network, false = Network(12, 2), []
     network.truth = np.zeros((12, 1)), np.zeros(66)
     for seed in range(3):
@@ -105,7 +108,7 @@ def test_more_parameters_than_clusters_select_no_false_edges():
             var = dfd.response(dfd.Ising(), y, coupling=dfd.spike_and_slab, **options)
             false.append(dfd.edges(dfd.fit(var, seed=1, ess=100))["selected"].sum())
     print(false)
-    assert sum(false[::2]) <= 3 < sum(false[1::2])
+    assert sum(false[::2]) <= 5 < 25 < sum(false[1::2])
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ from .bootstrap import bootstrap_temperature
 from .effects import effects_of, rows_for_each, without_scales
 from .few_rows import needs_no_correction
 from .free_fit import free_fit
-from .imputation import on_completions
+from .imputation import on_completions, placeholders
 from .penalised import penalised_fit
 from .rare_counts import require_coverage
 from .stretch import stretched, stretched_hessian
@@ -227,7 +227,7 @@ def _affordable_surface(node: LossNode, cut: Cut) -> Surface:
     job = f"Calibrating {size:,} parameters on {rows:,} rows"
     remedy = "Use fewer sites or a sparse graph, or give the node a temperature."
     require_memory(8.0 * size * 12 * size, job, remedy)
-    surface = Surface(node, cut)
+    surface = Surface(node, cut, placeholders(node))
     require_memory(8.0 * size * (12 * size + 3 * surface.table.rows), job, remedy)
     if not Sum([surface], []).affordable:
         raise ValueError(

@@ -40,7 +40,7 @@ def design_effects(table: LossTable, by_row: np.ndarray) -> np.ndarray:
     """For each column of scores by itself, and at least 1."""
     sums, squares = _cluster_sums(table, by_row)
     effects = np.sum(sums**2, 0) / np.maximum(squares.sum(0), np.finfo(float).tiny)
-    return np.maximum(effects * _allowance(_freedom(squares), 1.0), 1)
+    return np.maximum(effects * _allowance(_freedom(sums, squares), 1.0), 1)
 
 
 def with_clusters(
@@ -76,7 +76,7 @@ def with_clusters(
 
     lengths = np.sqrt(np.sum(sums**2, 0) + 1e-12)
     effects = lengths**2 / (1.0 if whole else squares.sum(0) + 1e-12)
-    freedom = _freedom(squares)
+    freedom = _freedom(sums, squares)
     left = freedom / (freedom + 1)
     if not whole:
         moves = sums @ (rotation.T @ root) @ basis.T
@@ -131,9 +131,17 @@ def _leverage(
     return np.clip(share, 0, _MOST_LEVERAGE)[variable]
 
 
-def _freedom(squares: np.ndarray) -> np.ndarray:
-    """Satterthwaite's degrees of freedom, less one for the fit."""
-    informative = squares.sum(0) ** 2 / np.maximum(np.sum(squares**2, 0), np.finfo(float).tiny)
+def _freedom(sums: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """Satterthwaite's degrees of freedom, less one for the fit.
+
+    The rows' squares show how many clusters matter, unless large scores cancel within a cluster.
+    Then the clusters' own squares do, given that normal scores have a kurtosis of 3.
+    """
+    of_rows, of_clusters = (
+        values.sum(0) ** 2 / np.maximum(np.sum(values**2, 0), np.finfo(float).tiny)
+        for values in (squares, sums**2)
+    )
+    informative = np.maximum(of_rows, np.minimum(3 * of_clusters - 2, len(sums)))
     return np.maximum(informative - 1, _LEAST_FREEDOM)
 
 
@@ -147,6 +155,8 @@ def _pooled(
         mean = weights @ effects[own]
         logs = np.log(np.maximum(effects[own], mean / 50))
         spread = max(weights @ ((logs - weights @ logs) ** 2 - noise), _LEAST_SPREAD)
+        # A few entries cannot show that they agree.
+        spread += 2 / own.sum()
         trust = spread / (spread + noise)
         pooled[own] = np.exp(trust * logs) * mean ** (1 - trust)
         left[own] = trust + (1 - trust) * weights

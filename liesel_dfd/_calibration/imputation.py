@@ -36,17 +36,53 @@ _SWEEPS, _ROUNDS, _STEPS = 20, 8, 60
 _FAR, _NEAR = 1.5, 0.03
 
 
+def placeholders(node: LossNode, draws: int | None = None) -> Completions | None:
+    """Completions with all their weight on the data's placeholders; None if nothing is missing.
+
+    They have the shape of the final ones, so all rounds share their compiled programs.
+    """
+    seen = node.observations
+    if seen.gaps is None or not len(seen.incomplete):
+        return None
+    gaps = seen.gaps & (seen.rows.mass() > 0)[:, None]
+    count = _draws(gaps, seen.rows.copies) if draws is None else draws
+    filled = Completions.planned(node.energy.space, seen.codes, gaps, count)
+    same = (filled.y == seen.codes[filled.source]).all(1)
+    return replace(filled, share=filled.shares(np.where(same[filled.open], 0, -np.inf)))
+
+
+def on_completions(
+    surface: Surface, effects: list[Effect], groups: list[str], check: bool, seed: int
+) -> tuple[Surface, np.ndarray]:
+    """The surface with its missing cells imputed, and the combinations that nothing tells."""
+    size, bounded = surface.size, surface.node.loss.bounded
+    x = None if bounded else free_fit(surface, False, check)[1]
+    pull = Penalised(Sum([], []), np.zeros((size, size)), np.zeros(size), np.zeros(size))
+    if effects:
+        marginal = penalised_fit(surface, effects, groups, x)
+        x, hessian, pull = marginal.x, marginal.hessian, marginal.objective
+    elif x is None:
+        x, hessian = smoothed_fit([surface], refine=False)
+    else:
+        hessian = surface.hessian(x, surface.own)
+    untold = untold_combinations(surface, x)
+    if len(untold):
+        # They stay at their starting values, where EM would let them drift.
+        stiff = (
+            100 * untold.T @ np.linalg.pinv(untold @ np.linalg.pinv(hessian) @ untold.T) @ untold
+        )
+        tilt = pull.tilt + stiff @ (pull.centre - surface.cut.start)
+        pull = replace(pull, penalty=pull.penalty + stiff, tilt=tilt)
+    return _iterated(surface, x, hessian, pull, seed), untold
+
+
 def _iterated(
     surface: Surface, x: np.ndarray, hessian: np.ndarray, pull: Penalised, seed: int
 ) -> Surface:
     """The surface on completions, from its minimum x on placeholders. `pull` holds any penalty."""
     node, cut = surface.node, surface.cut
-    seen, metric = node.observations, hessian + pull.penalty
-    assert seen.gaps is not None
-    gaps = seen.gaps & (seen.rows.mass() > 0)[:, None]
-    filled = Completions.planned(
-        node.energy.space, seen.codes, gaps, _draws(gaps, seen.rows.copies)
-    )
+    filled, metric = surface.table.completions, hessian + pull.penalty
+    assert filled is not None
     errors = np.linalg.norm(whitening(metric), axis=1) + np.finfo(float).tiny
     for number in counted(range(_ROUNDS), "Imputing", "rounds"):
         key = jax.random.fold_in(jax.random.key(seed), number)
@@ -121,28 +157,3 @@ def _log_q(surface: Surface, x: np.ndarray) -> Callable[[np.ndarray], np.ndarray
             return np.asarray(program(x))
 
     return at
-
-
-def on_completions(
-    surface: Surface, effects: list[Effect], groups: list[str], check: bool, seed: int
-) -> tuple[Surface, np.ndarray]:
-    """The surface with its missing cells imputed, and the combinations that nothing tells."""
-    size, bounded = surface.size, surface.node.loss.bounded
-    x = None if bounded else free_fit(surface, False, check)[1]
-    pull = Penalised(Sum([], []), np.zeros((size, size)), np.zeros(size), np.zeros(size))
-    if effects:
-        marginal = penalised_fit(surface, effects, groups, x)
-        x, hessian, pull = marginal.x, marginal.hessian, marginal.objective
-    elif x is None:
-        x, hessian = smoothed_fit([surface], refine=False)
-    else:
-        hessian = surface.hessian(x, surface.own)
-    untold = untold_combinations(surface, x)
-    if len(untold):
-        # They stay at their starting values, where EM would let them drift.
-        stiff = (
-            100 * untold.T @ np.linalg.pinv(untold @ np.linalg.pinv(hessian) @ untold.T) @ untold
-        )
-        tilt = pull.tilt + stiff @ (pull.centre - surface.cut.start)
-        pull = replace(pull, penalty=pull.penalty + stiff, tilt=tilt)
-    return _iterated(surface, x, hessian, pull, seed), untold

@@ -11,8 +11,7 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
-from .._calibration.imputation import redrawn
-from .._core.completions import Completions
+from .._calibration.imputation import placeholders, redrawn
 from .._core.loss_table import LossTable
 from .._core.rows import Rows
 from .._jax.program import compiled
@@ -139,15 +138,15 @@ def _loss_of_seen_cells(node: LossNode, draws: Mapping[str, np.ndarray], seed: i
     That probability is the harmonic mean of its full conditional over the row's completions.
     """
     seen, inputs = node.observations, node.input_values({k: v.mean(0) for k, v in draws.items()})
-    assert seen.gaps is not None
-    gaps = seen.gaps & (seen.rows.mass() > 0)[:, None]
-    filled = Completions.planned(node.energy.space, seen.codes, gaps, _COMPLETIONS)
+    filled = placeholders(node, _COMPLETIONS)
+    assert seen.gaps is not None and filled is not None
     filled = redrawn(filled, node, inputs, jax.random.key(seed))
     log_q = compiled(partial(filled.log_q, node.energy, node.table().layout), inputs)(inputs)
-    filled = replace(filled, share=filled.shares(np.where(filled.drawn[filled.open], 0, log_q)))
+    log_weights = np.where(filled.drawn[filled.open], 0, np.asarray(log_q, float))
+    filled = replace(filled, share=filled.shares(log_weights))
     table = node.table(filled=filled)
     terms = np.minimum(_terms(table, node, draws), np.log(np.finfo(float).max) - 1)
-    return np.log(table.by_block(np.exp(terms))).sum(1, where=~gaps)
+    return np.log(table.by_block(np.exp(terms))).sum(1, where=~seen.gaps)
 
 
 def _terms(table: LossTable, node: LossNode, draws: Mapping[str, np.ndarray]) -> np.ndarray:
