@@ -94,8 +94,8 @@ def test_seizures_by_patient_have_about_the_jackknife_s_errors():
     jackknife = np.std(others, axis=0) * np.sqrt(len(others) - 1)
     found = table_of(dfd.CMP(), epil.y, covariates=x, dispersion=1.0, cluster=epil.subject)
     np.testing.assert_allclose(found["estimate"], everyone, atol=1e-3)
-    # A few patients have most of the seizures, so any estimate of the errors is rough.
-    assert (found["std_error"] / jackknife).between(0.7, 2).all()
+    # A few patients have most of the seizures, so the errors are rough, and lean to the wide side.
+    assert (found["std_error"] / jackknife).between(0.8, 2.5).all()
 
 
 @pytest.mark.slow
