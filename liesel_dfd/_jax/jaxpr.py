@@ -71,6 +71,8 @@ def _degree_after(eqn: Any, operands: list[float | None]) -> float:
             return degrees[0]
         case "scatter-add" if not degrees[1]:
             return max(degrees)
+        case "scatter" | "scatter-add" if not degrees[1]:
+            return max(degrees)
         case "select_n" if not degrees[0]:
             return max(degrees)
         case "convert_element_type" if eqn.params["new_dtype"].kind == "f":

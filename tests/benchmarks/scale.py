@@ -1,4 +1,4 @@
-"""Time and peak memory of large fits and of every public call, each in a fresh process.
+"""Time and peak memory of large fits, each in a fresh process.
 
 python tests/benchmarks/scale.py [CASE ...]
 """
@@ -144,25 +144,6 @@ CASES["calibrate_cmp_scalar"] = lambda: calibration_seconds("sales", "scalar")
 CASES["calibrate_465"] = lambda: calibration_seconds("network", "sandwich")
 
 
-def public_calls(rows):
-    rng = np.random.default_rng(0)
-    bits = ising_rows(rng, np.full(20, -0.5), rng.normal(0, 0.2, 190), rows)
-    frame = pd.DataFrame(np.where(bits, "yes", "no"))
-    encoded, encoding = timed(dfd.encode, frame)
-    model, building = timed(lambda: lsl.Model([dfd.response(dfd.Ising(), encoded)]))
-    estimate, minimising = timed(dfd.minimize, model)
-    return {
-        "encode": encoding,
-        "response": building,
-        "minimize": minimising,
-        "calibrate": timed(dfd.calibrate, model)[1],
-        "simulate": timed(dfd.simulate, model, estimate.position, seed=1)[1],
-        "cross_validate": timed(dfd.cross_validate, {"network": model})[1],
-    }
-
-
-CASES["calls_1000"] = lambda: public_calls(1000)
-CASES["calls_10000"] = lambda: public_calls(10_000)
 CASES["import"] = lambda: {
     "liesel": round(_LIESEL - _BEGAN, 2),
     "liesel_dfd": round(_OURS - _LIESEL, 2),
@@ -181,7 +162,6 @@ elif __name__ == "__main__":
     _OURS = time.perf_counter()
     import jax
     import numpy as np
-    import pandas as pd
     from coverage_study import one_lattice
     from helpers import coin_flips, fit, ising_rows, model_of, normal, run, shared, worst_rhat
     from workloads import build
