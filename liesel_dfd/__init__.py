@@ -39,6 +39,7 @@ from ._reports.export import to_arviz
 from ._reports.network import adjacency, to_networkx
 from ._reports.plots.centrality import plot_centrality
 from ._reports.plots.checks import plot_check
+from ._reports.plots.differences import plot_differences
 from ._reports.plots.effects import plot_effect
 from ._reports.plots.intervals import plot_intervals, plot_temperatures
 from ._reports.plots.lattice import plot_lattice
@@ -103,6 +104,7 @@ __all__ = [
     "plot_centrality",
     "plot_check",
     "plot_couplings",
+    "plot_differences",
     "plot_effect",
     "plot_evidence",
     "plot_intervals",

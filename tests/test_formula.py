@@ -78,6 +78,7 @@ def test_a_saved_model_codes_one_row_as_it_coded_all(formula):
     np.testing.assert_allclose(covariates.value, whole[[7]], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_frequencies_set_knots_as_repeated_rows_do():
     times, options = RNG.integers(1, 4, 60), {"formula": "bs(age, df=5) + scale(dose)"}
     rows = np.repeat(np.arange(60), times)
@@ -87,6 +88,7 @@ def test_frequencies_set_knots_as_repeated_rows_do():
     np.testing.assert_allclose(short.value[rows], long.value, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_only_the_columns_in_use_cost_rows():
     table = TABLE.assign(dose=TABLE.dose.mask(TABLE.index < 5))
     options = {"covariates": table, "formula": "age", "missing": "drop"}

@@ -10,6 +10,7 @@ import pytest
 import tensorflow_probability.substrates.jax.distributions as tfd
 from cases import CASES, slow_loss
 from helpers import ising_rows, model_of, normal, slow_except
+from matplotlib.figure import Figure
 from scipy import integrate, stats
 
 import liesel_dfd as dfd
@@ -71,6 +72,7 @@ def test_repeated_rows_are_evaluated_once_in_each_group_and_follow_new_groups():
         model.vars["by"].value = 1 + model.vars["by"].value
 
 
+@pytest.mark.slow
 def test_calibration_is_that_of_separate_fits():
     frame, arm = survey(0, 1, rows=1500)
     joint = dfd.calibrate(grouped(frame, by=arm))
@@ -81,6 +83,7 @@ def test_calibration_is_that_of_separate_fits():
     np.testing.assert_allclose(joint.std_error["coupling_difference"], error, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_new_rows_are_drawn_from_their_own_group():
     frame, arm = survey(0, 0, 0, rows=20)
     model = grouped(frame, by=arm, coupling=None)
@@ -164,6 +167,7 @@ def test_a_symptom_that_one_group_never_shows_is_no_difference():
     assert dfd.edges(model, draws, group="p")["mean"].tolist() == [1, 0.5, 0.5, 1, 1, 0.5]
 
 
+@pytest.mark.slow
 def test_nor_is_a_level_or_a_pair_that_it_never_shows():
     frame = pd.DataFrame(np.random.default_rng(0).integers(0, 3, (80, 3)), columns=list("abc"))
     frame.loc[40:, "a"] = frame.a.clip(1)
@@ -220,3 +224,35 @@ FRAME, ARM = survey(0, 0, rows=40)
 def test_refusals(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         dfd.response(dfd.Ising(), FRAME, **{"by": ARM} | options)
+
+
+def test_the_plot_shows_the_edges_that_differ_between_two_named_groups():
+    frame, arm = survey(0, 0, 0, rows=50)
+    model, rng = grouped(frame, by=arm), np.random.default_rng(0)
+    change = rng.normal(np.outer([0, 0, 2], np.eye(6)[0]), 0.1, (2, 200, 3, 6))
+    draws = {"coupling": np.ones((2, 200, 6)), "coupling_difference": change}
+    for groups, title in (("pq", "0 of 6"), ("rq", "1 of 6")):
+        ax = dfd.plot_differences(model, draws, groups=list(groups), ax=Figure().subplots())
+        assert ax.get_title().startswith(title)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["−2"]
+    with pytest.raises(ValueError, match="must name two of"):
+        dfd.plot_differences(model, draws)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [(0, 1.5), (0, 0, 1.5)])
+def test_selection_finds_the_edge_that_differs_whichever_group_is_first(changes):
+    frame, arm = survey(*changes, rows=1000)
+    last = arm.iloc[-1]
+    backwards = pd.Categorical(arm, sorted(set(arm), reverse=True))
+    tables = []
+    for by in (arm, backwards):
+        y = dfd.response(dfd.Ising(), frame, by=by, coupling=dfd.spike_and_slab)
+        fit = dfd.fit(y, seed=1, show_progress=False)
+        table = dfd.differences(fit).loc["coupling"]
+        tables.append(table[table.contrast.isin([f"{last} - p", f"p - {last}"])])
+        assert dfd.overall_difference(fit).differ["coupling"]
+    first, second = tables
+    assert first.selected["a-b"] and first["mean"]["a-b"] == pytest.approx(1.5, abs=0.5)
+    np.testing.assert_allclose(first["mean"], -second["mean"], atol=0.06)
+    np.testing.assert_allclose(first.inclusion, second.inclusion, atol=0.15)

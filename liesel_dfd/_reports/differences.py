@@ -37,7 +37,8 @@ class Comparison:
         self.part = part = differences_in(node.energy_inputs)[name]
         count, *shape = part.informed.value.shape
         self.labels = entry_labels(tuple(shape), group_axes(node, name, part)[1:])
-        draws = by_entry(posterior.values(part.departures, f"the difference of {name}"))
+        draws = posterior.values(part.departures, f"the difference of {name}")
+        draws = by_entry(node.family.identified(name, draws))
         self.departures = draws.reshape(count, -1, *posterior.leading)
         seen, inputs = node.observations, node.input_values()
         layout = node.layout(seen.shape, seen.integer, inputs)
