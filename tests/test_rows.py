@@ -163,6 +163,33 @@ def test_bad_descriptions_of_rows_are_refused(options, message):
         dfd.response(dfd.Ising(), Y, **options)
 
 
+GAPPED = np.where(np.arange(12)[:, None] == 0, np.nan, Y)
+SIX = np.arange(12) // 2
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.Series(pd.to_datetime(SIX, unit="D")),
+        [(k // 2, k % 2) for k in SIX],
+        np.array(["NA", "1.1", "1.10", "1e3", "1000", "?"])[SIX],
+        [str(k) if row % 2 else float(k) for row, k in enumerate(SIX)],
+        [f"{'School' if row % 2 else 'school'} {k}" for row, k in enumerate(SIX)],
+    ],
+)
+def test_clusters_keep_their_labels_when_rows_are_dropped(labels):
+    node = dfd.response(dfd.Ising(), GAPPED, cluster=labels, missing="drop").dist_node
+    np.testing.assert_array_equal(node.rows.cluster, SIX[1:])
+
+
+def test_groups_keep_their_order_when_rows_are_dropped():
+    def names(by):
+        return dfd.response(dfd.Ising(), GAPPED, by=by, missing="drop").dist_node.energy.names
+
+    assert names(pd.Categorical(["pre", "post"] * 6, ["pre", "post"])) == ("pre", "post")
+    assert names(pd.cut(np.arange(12), [2, 7, 11])) == ("(2, 7]", "(7, 11]")
+
+
 def test_a_node_takes_the_options_unless_its_log_q_does():
     weights, options = np.arange(1.0, 13), {"space": dfd.Binary(), "temperature": 1.0}
     node = dfd.Pseudolikelihood(lambda y, a: a * y.sum(), a=0.5, frequencies=weights, **options)

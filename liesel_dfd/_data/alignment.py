@@ -45,9 +45,7 @@ class Alignment:
 
     def __call__(self, table: Any, what: str) -> Any:
         table = self._matched(table, what)
-        if self.used is None:
-            return table
-        return table.iloc[self.used] if hasattr(table, "iloc") else np.asarray(table)[self.used]
+        return table if self.used is None else _take(table, self.used)
 
     def _matched(self, table: Any, what: str) -> Any:
         own, table = row_labels(table), as_pandas(table)
@@ -71,7 +69,7 @@ class Alignment:
                 f"The {what} have {len(table)} rows, but the data have {len(self.kept)}. Give one "
                 "for each."
             )
-        return table.iloc[self.kept] if hasattr(table, "iloc") else np.asarray(table)[self.kept]
+        return _take(table, self.kept)
 
     def _mismatch(self, own: pd.Index, wanted: pd.Index, what: str) -> ValueError:
         lacking = wanted[~wanted.isin(own)] if own.nlevels == wanted.nlevels else wanted
@@ -87,6 +85,12 @@ class Alignment:
             f"The {what} {problem}. {remedy}. If the rows do correspond by position, give both "
             "the same index with set_axis."
         )
+
+
+def _take(table: Any, rows: np.ndarray) -> Any:
+    """As an array, a categorical would lose the order of its levels."""
+    labelled = isinstance(table, pd.DataFrame | pd.Series | pd.Categorical)
+    return table.take(rows) if labelled else np.asarray(table)[rows]
 
 
 def _are_keys(own: pd.Index, wanted: pd.Index) -> bool:

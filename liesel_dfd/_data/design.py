@@ -185,7 +185,8 @@ def _check_rows(name: str, wrong: np.ndarray, what: str) -> None:
     if wrong.any():
         raise ValueError(
             f"Covariate {name!r} is {what} in {wrong.sum()} of {len(wrong)} rows, first in row "
-            f"{wrong.argmax()}. Correct those cells, or drop their rows here and in the responses."
+            f"{wrong.argmax()}. Correct those cells, or drop their rows. dfd.response drops those "
+            'with a missing one under missing_covariates="drop".'
         )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from .._core.rows import Rows
-from .columns import preview, read_column
+from .columns import Column, preview, read_column
 from .design import as_categorical
 from .rows import FEWEST_CLUSTERS, Align, group_labels
 from .spelling import key_of, text_of
@@ -19,7 +19,7 @@ MAX_GROUPS = 30
 def read_groups(labels: Any, align: Align | None = None) -> pd.Series:
     """A categorical column. Its groups are sorted, unless the user's categories order them."""
     given = group_labels(labels, "by", align)
-    column = read_column("by", given.map(_plain))
+    column = _read(given)
     if (blank := column.cells < 0).any():
         raise ValueError(
             f"`by` holds {given.iloc[blank.argmax()]!r} in row {blank.argmax()}, which stands for "
@@ -32,6 +32,15 @@ def read_groups(labels: Any, align: Align | None = None) -> pd.Series:
             f"{preview(column.seen.values(), 3)}.{many * (len(column.seen) > 1)}"
         )
     return pd.Series(as_categorical(column), name=given.name)
+
+
+def _read(labels: pd.Series) -> Column:
+    return read_column("by", labels.map(_plain, na_action="ignore"))
+
+
+def ungrouped(labels: Any) -> np.ndarray:
+    """The rows that `read_groups` would refuse for their lack of a group."""
+    return _read(pd.Series(labels)).cells < 0
 
 
 def _plain(label: Any) -> Any:

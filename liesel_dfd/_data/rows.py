@@ -37,10 +37,17 @@ def describe_rows(
             )
         frequencies = frequencies.astype(np.int64)
     if cluster is not None:
-        cluster = pd.factorize(group_labels(cluster, "cluster", align))[0]
+        cluster = _cluster_codes(group_labels(cluster, "cluster", align))
     rows = Rows(count, weights, frequencies, cluster, labels)
     require_enough(rows)
     return rows
+
+
+def _cluster_codes(labels: pd.Series) -> np.ndarray:
+    """7 and "7", or "Oak" and "OAK", are one cluster: joining two is safe, splitting one is not."""
+    cells, distinct = pd.factorize(labels)
+    texts = [text_of(label).casefold().removesuffix(".0") for label in distinct]
+    return pd.factorize(np.array(texts, object))[0][cells]
 
 
 def rows_by_position(
@@ -97,13 +104,19 @@ def one_column(values: Any, option: str) -> Any:
     return values if isinstance(values, pd.Series | pd.Categorical) else np.asarray(values)
 
 
+def unlabelled(labels: Any) -> np.ndarray:
+    """Which rows have no label. Any text but a blank is one, as "NA" is Namibia's."""
+    column = pd.Series(labels)
+    blank = [label for label in column.unique() if isinstance(label, str) and not label.strip()]
+    return (column.isna() | column.isin(blank)).to_numpy()
+
+
 def group_labels(labels: Any, option: str, align: Align | None = None) -> pd.Series:
     """A label of any type for each row, without surrounding spaces."""
     column = one_column(labels, option)
     column = pd.Series(column if align is None else align(column, f"labels of `{option}`"))
     spellings = {label: text_of(label) for label in column.unique() if isinstance(label, str)}
-    blank = [label for label, text in spellings.items() if not text]
-    if (missing := (column.isna() | column.isin(blank)).to_numpy()).any():
+    if (missing := unlabelled(column)).any():
         raise ValueError(
             f"`{option}` has no label in {missing.sum()} of {len(column)} rows, first in row "
             f"{missing.argmax()}. Give them one, or leave those rows out with "

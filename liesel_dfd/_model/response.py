@@ -10,10 +10,10 @@ from .._core.spaces import Binary, Labels, Space
 from .._data.alignment import Alignment, aligned_input
 from .._data.design import used_columns
 from .._data.encode import Encoded, encode_table
-from .._data.groups import read_groups
+from .._data.groups import read_groups, ungrouped
 from .._data.levels import check_scales_are_used, shown_labels
 from .._data.observations import Missing, as_numbers, checked_missing, labels_of, observe
-from .._data.rows import describe_rows, rows_with_gaps
+from .._data.rows import describe_rows, one_column, rows_with_gaps, unlabelled
 from .._families.base import Family
 from .._jax.progress import progress
 from .default_differences import with_differences
@@ -152,8 +152,8 @@ def response(
     _check_inputs(family, y.shape[1:], inputs, designs, offset, random_intercept, by)
     align = Alignment(data, len(y), y if family.kind and family.coupling_name else None)
     tables = {} if y.ndim > 2 else {f"{stem}covariates": design for stem, design in designs.items()}
-    columns = {"offsets": offset if y.ndim <= 2 else None, "group labels": random_intercept}
-    columns |= {"cluster labels": cluster, "labels of `by`": by}
+    columns = {"offset": offset if y.ndim <= 2 else None, "random_intercept": random_intercept}
+    columns |= {"cluster": cluster, "by": by}
     unused = _unused_rows(y, align, missing, missing_covariates, tables, columns)
     if unused.any():
         align.used, y = np.flatnonzero(~unused), y[~unused]
@@ -220,8 +220,10 @@ def _unused_rows(
     if (missing_covariates or missing) == "drop":
         for what, (table, formula) in tables.items():
             unused |= rows_with_gaps(used_columns(align(table, what), formula)[0])
-        for what, column in columns.items():
-            unused |= column is not None and rows_with_gaps(align(column, what))
+        for option, column in columns.items():
+            if column is not None:
+                lacking = {"offset": rows_with_gaps, "by": ungrouped}.get(option, unlabelled)
+                unused |= lacking(align(one_column(column, option), f"values of `{option}`"))
     if unused.all():
         raise ValueError(f"None of the {len(y)} rows is complete. Drop the emptiest columns.")
     if unused.any():
