@@ -190,6 +190,24 @@ def test_groups_keep_their_order_when_rows_are_dropped():
     assert names(pd.cut(np.arange(12), [2, 7, 11])) == ("(2, 7]", "(7, 11]")
 
 
+def test_blank_rows_do_not_count_towards_a_random_effect():
+    y = NETWORK.rows(np.random.default_rng(0), 200).astype(float)
+    y[::2] = np.nan
+    with pytest.raises(ValueError, match="about 2 of the 100 rows"):
+        table_of(dfd.Ising(), y, random_intercept=np.arange(200) // 4, missing="impute")
+
+
+def test_a_level_of_frequency_zero_keeps_a_proper_prior():
+    x = pd.DataFrame({"arm": [*"abc"] * 4})
+    y = dfd.response(dfd.Ising(), Y, covariates=x, frequencies=[3, 2, 0] * 4)
+    assert np.isfinite(lsl.Model([y]).log_prior)
+
+
+def test_too_many_observations_to_repeat_are_refused():
+    with pytest.raises(ValueError, match="Repeating the rows"):
+        Rows(2, frequencies=np.full(2, 10**11)).repeated()
+
+
 def test_a_node_takes_the_options_unless_its_log_q_does():
     weights, options = np.arange(1.0, 13), {"space": dfd.Binary(), "temperature": 1.0}
     node = dfd.Pseudolikelihood(lambda y, a: a * y.sum(), a=0.5, frequencies=weights, **options)

@@ -87,7 +87,7 @@ def _resampled_counts(table: LossTable, rng: np.random.Generator, batch: int) ->
         clusters = rows.cluster.max() + 1
         drawn = rng.multinomial(clusters, np.full(clusters, 1 / clusters), batch)
         return (drawn[:, rows.cluster] * rows.mass()) @ table.members
-    copies = table.counts if rows.weights is None else rows.copies * (rows.each > 0)
+    copies = table.counts if rows.weights is None else rows.counted
     drawn = rng.multinomial(round(copies.sum()), copies / copies.sum(), batch).astype(float)
     return drawn if rows.weights is None else (drawn * rows.each) @ table.members
 

@@ -39,7 +39,7 @@ class Effect(NamedTuple):
 def rows_for_each(node: LossNode, cut: Cut) -> dict[str, float]:
     """For the variables that divide the rows into small groups, the rows that an entry reaches."""
     table = node.table()
-    rows, places = int(table.observed.copies.sum()), cut.position(np.arange(len(cut.start)))
+    rows, places = int(table.observed.counted.sum()), cut.position(np.arange(len(cut.start)))
     sizes = {k: v.size for k, v in places.items() if v.size * max(v.size, _SMALL_GROUP) > rows}
     for name in node.energy_inputs.keys() - table.layout.per_row:
         # A coupling of rare events reaches few rows, but they are no group.
@@ -77,7 +77,7 @@ def _rows_changed(node: LossNode, cut: Cut) -> Callable[[np.ndarray, Any], int]:
         moved[entries] = cut.nudged(cut.start, 0.3)[entries]
         change = np.nan_to_num(np.abs(np.asarray(program(moved)) - np.asarray(program(x))))
         by_row = table.by_observation(change.max((0, 1)))
-        return int(table.observed.copies @ (by_row > 1e-3 * by_row.max()))
+        return int(table.observed.counted @ (by_row > 1e-3 * by_row.max()))
 
     return count
 

@@ -44,7 +44,7 @@ def needs_no_correction(node: LossNode, cut: Cut, rows_for_each: dict[str, float
             f"The discrete parameters {classes} change what {node.title} says about the others. "
             f"It is no likelihood, so no one correction holds for all their values. {remedy}"
         )
-    count = table.observed.copies.sum()
+    count = table.observed.counted.sum()
     raise ValueError(
         f"Each entry of {name!r} has about {rows:.2g} of the {count:,} rows, but "
         f"{node.title} needs {fewest} or more: with fewer, the effects' variance and the other "

@@ -6,6 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from .._jax.memory import require_memory
+
+# Whatever repeats rows holds several arrays of that length.
+_BYTES_PER_COPY = 64.0
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -36,6 +41,11 @@ class Rows:
     def copies(self) -> np.ndarray:
         return np.ones(self.count, int) if self.frequencies is None else self.frequencies
 
+    @property
+    def counted(self) -> np.ndarray:
+        """The copies of the rows that have a weight."""
+        return self.copies if self.weights is None else self.copies * (self.weights > 0)
+
     @cached_property
     def each(self) -> np.ndarray:
         """The weight of one copy, scaled so that all add up to Kish's effective sample size."""
@@ -50,7 +60,9 @@ class Rows:
 
     def repeated(self, most: float = np.inf) -> np.ndarray:
         """Each row's number as often as it was seen; in proportion, where that exceeds `most`."""
-        share = min(1, most / self.copies.sum())
+        total = self.copies.sum()
+        share, job = min(1, most / total), f"Repeating the rows to all {total:,} observations"
+        require_memory(_BYTES_PER_COPY * share * total, job, "Use a table of a sample of them.")
         return np.repeat(np.arange(self.count), np.ceil(share * self.copies).astype(int))
 
     def take(self, rows: np.ndarray) -> "Rows":

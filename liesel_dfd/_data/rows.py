@@ -66,7 +66,7 @@ def rows_by_position(
 
 def require_enough(rows: Rows) -> None:
     """Refuse rows of which none counts, or that lie in too few clusters."""
-    used = rows.copies * (1.0 if rows.weights is None else rows.weights) > 0
+    used = rows.counted > 0
     if not used.any():
         raise ValueError("No row is left that has both a seen cell and a weight above 0.")
     if rows.cluster is not None and (found := len(np.unique(rows.cluster[used]))) < FEWEST_CLUSTERS:

@@ -111,7 +111,7 @@ def _standard_errors(values: np.ndarray, rows: Rows) -> np.ndarray:
     mass = rows.mass()
     residuals = values - mass @ values / mass.sum()
     if rows.cluster is None:
-        units, squares = rows.copies @ (mass > 0), rows.mass(2) @ residuals**2
+        units, squares = rows.counted.sum(), rows.mass(2) @ residuals**2
     else:
         sums = pd.DataFrame(mass[:, None] * residuals).groupby(rows.cluster).sum().to_numpy()
         units, squares = len(sums), np.sum(sums**2, axis=0)

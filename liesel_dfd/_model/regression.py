@@ -115,7 +115,9 @@ class Predictors:
         if covariates is not None:
             seen = x[self.typical] if regression.cells is None else x
             flat, own = seen.reshape(-1, len(names)), prior.shape[:-1] if levels else prior.shape
-            scale = (per_sd / flat.std(0)).reshape(-1, *[1] * len(own))
+            # A level may occur only in rows of frequency 0.
+            sd = np.where(np.ptp(flat, axis=0) > 0, flat.std(0), x.reshape(-1, len(names)).std(0))
+            scale = (per_sd / sd).reshape(-1, *[1] * len(own))
             # Along an axis of length 1, Liesel would draw one value from the prior for all.
             scale = np.broadcast_to(scale, (len(names), *own))
             labels = [names, *axes[: len(own)]]
