@@ -256,3 +256,14 @@ def test_selection_finds_the_edge_that_differs_whichever_group_is_first(changes)
     assert first.selected["a-b"] and first["mean"]["a-b"] == pytest.approx(1.5, abs=0.5)
     np.testing.assert_allclose(first["mean"], -second["mean"], atol=0.06)
     np.testing.assert_allclose(first.inclusion, second.inclusion, atol=0.15)
+
+
+def test_the_networks_of_groups_differ_only_where_a_difference_is_selected():
+    frame, arm = survey(0, 0, rows=50)
+    model, rng = grouped(frame, by=arm, coupling=dfd.spike_and_slab), np.random.default_rng(0)
+    shared, change = np.zeros((2, 2, 500, 6))
+    # Only q has a-b. Both have a-c, which a tenth of the draws give a large difference.
+    shared[..., :2], change[..., 0], change[:, :50, 1] = 0.5, rng.normal(1, 0.1, (2, 500)), 2
+    draws = {"coupling": shared, "coupling_difference": change}
+    found = [list(dfd.edges(model, draws, group=g).query("selected").index) for g in "pq"]
+    assert found == [["a-c"], ["a-b", "a-c"]]

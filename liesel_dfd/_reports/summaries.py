@@ -11,7 +11,7 @@ import pandas as pd
 
 from .._core.grouped import BY_GROUP, Grouped
 from .._data.groups import code_of
-from .._model.differences import shared_inputs
+from .._model.differences import differences_in, shared_inputs
 from .._model.graph import evaluate, upstream
 from .._model.labels import entry_labels, site_labels
 from .._model.nodes import LossNode, loss_node_of
@@ -186,8 +186,8 @@ def edges(
     A row for each pair of sites, or each of the family's `edges`, with their names in ``site_1``
     and ``site_2`` and the columns of `summary`. Under `spike_and_slab`, ``selected`` marks the
     median-probability graph. Otherwise it marks intervals that exclude zero, and for couplings
-    that can only be positive, those whose normal interval excludes it too. A group's edge is
-    ``selected`` if most draws are not zero, and the interval of those excludes it.
+    that can only be positive, those whose normal interval excludes it too. If an edge differs
+    between groups, a group has it only if the interval of its nonzero draws excludes zero.
 
     Examples
     --------
@@ -223,7 +223,12 @@ def graph_of(
     if own and (draws == 0).any():
         # An edge that one group alone has is switched on in all, and is near zero in the others.
         columns["inclusion"] = (draws != 0).mean((1, 2))
-        columns["selected"] = clear_if_included(draws, level)
+        departures = differences_in(node.energy_inputs)[name].departures
+        departures = posterior.values_or_fixed(departures, name)
+        differs = (departures != 0).any(2).mean((0, 1)) >= 0.5
+        differs = _by_pair(np.asarray(differs), pairs, 0)
+        clear = clear_if_included(draws, level)
+        columns["selected"] = np.where(differs, clear, columns["inclusion"] >= 0.5)
     columns.setdefault("selected", clear_of_zero(draws, columns, level))
     first, second = np.array(labels.names, object)[pairs.T]
     index = pd.Index(family.input_labels(name, (len(pairs),), labels)[0], name="edge")

@@ -91,7 +91,7 @@ def report(design, records):
     row |= {"of differences": np.mean(list(table.coupling_difference))}
     row |= {f"normal BF>{k}": (table.smooth > k).mean() for k in (3, 10)}
     row |= {"fits": len(fits), "false": fits.false.mean(), "recall": fits.found.mean() / 3}
-    return row | {f"sparse BF>{k}": (fits.sparse > k).mean() for k in (3, 10)}
+    return row | {f"sparse BF>{k}": (fits["sparse"] > k).mean() for k in (3, 10)}
 
 
 if __name__ == "__main__":
@@ -101,11 +101,12 @@ if __name__ == "__main__":
     parser.add_argument("--every", type=int, default=1, help="sample every so-manieth data set")
     parser.add_argument("--levels", type=int, nargs="+", default=[2, 3])
     options = parser.parse_args()
-    for levels, differ in itertools.product(options.levels, (False, True)):
-        design, seeds = Design(levels, differ), options.first + np.arange(options.sets)
-        records = []
-        for number, seed in enumerate(seeds.tolist()):
-            records.append(design.run(seed, number % options.every == 0))
-            if (number + 1) % 20 == 0 or number + 1 == options.sets:
-                row = {k: round(float(v), 3) for k, v in report(design, records).items()}
+    designs = {key: Design(*key) for key in itertools.product(options.levels, (False, True))}
+    records = {key: [] for key in designs}
+    for number in range(options.sets):
+        for (levels, differ), design in designs.items():
+            own, seed = records[levels, differ], 2 * (options.first + number) + differ
+            own.append(design.run(seed, number % options.every == 0))
+            if len(own) % 10 == 0 or len(own) == options.sets:
+                row = {k: round(float(v), 3) for k, v in report(design, own).items()}
                 print(f"{levels} levels, {differ=}, {time.process_time():.0f} s:", row, flush=True)
