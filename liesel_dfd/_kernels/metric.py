@@ -29,18 +29,22 @@ class Metric(NamedTuple):
     """Orthonormal columns."""
     lengths: AnyArray
 
+    def _along_axes(self, vector: AnyArray) -> AnyArray:
+        # On a CPU, XLA runs this form six times as fast as vector @ axes.
+        return (vector[:, None] * self.axes).sum(0)
+
     def stretch(self, z: AnyArray) -> AnyArray:
         """A square root of the covariance, times z."""
         if len(self.lengths) == len(z):
             return self.scale * times(self.axes, self.lengths * z)
-        return self.scale * (z + times(self.axes, (self.lengths - 1) * (z @ self.axes)))
+        return self.scale * (z + times(self.axes, (self.lengths - 1) * self._along_axes(z)))
 
     def pull_back(self, slope: AnyArray) -> AnyArray:
         """The transpose of `stretch`, which gives a gradient with respect to z."""
         slope = self.scale * slope
         if len(self.lengths) == len(slope):
-            return self.lengths * (slope @ self.axes)
-        return slope + times(self.axes, (self.lengths - 1) * (slope @ self.axes))
+            return self.lengths * self._along_axes(slope)
+        return slope + times(self.axes, (self.lengths - 1) * self._along_axes(slope))
 
 
 def _most_uneven(scale: np.ndarray, axes: np.ndarray, lengths: np.ndarray, rank: int) -> Metric:
