@@ -93,6 +93,20 @@ def test_a_column_that_no_table_fits_is_worked_out_by_itself():
     np.testing.assert_allclose(values[0], np.sin(frequency * x), atol=2e-5)
 
 
+def test_a_table_has_the_second_derivatives_of_its_function():
+    x = np.random.default_rng(0).uniform(0, 1, (1, 300)).astype(np.float32)
+
+    def total(at):
+        values, _ = by_table(lambda x, by, _: jnp.exp(by * x)[None], at[0] * x, at[1, None, None])
+        return values.sum()
+
+    a, b = 0.7, 1.5
+    first, second = (np.sum(x**k * np.exp(a * b * x)) for k in (1, 2))
+    expected = second * np.outer([b, a], [b, a]) + first * (1 - np.eye(2))
+    found = jax.jit(jax.jacrev(jax.grad(total)))(np.float32([a, b]))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
 def poisson_mixture(y, rates):
     return logsumexp(y * jnp.log(rates) - rates) - gammaln(y + 1.0)
 

@@ -3,7 +3,8 @@
     python tests/benchmarks/calls.py [--forms family plain] [--rows 1000 10000] [--sites 20]
 
 The model is an Ising network under the pseudolikelihood, written as a family or as a plain `log_q`.
-Each column is a fresh process, in which the calls run from top to bottom.
+Each column is a fresh process, in which the calls run from top to bottom. `cross_validate`,
+which is ten more fits, runs on small tables only.
 """
 
 import argparse
@@ -69,7 +70,8 @@ def analysis(form, rows, sites):
     with TemporaryDirectory() as folder:
         timed(fit.save, Path(folder, "fit"))
         timed(dfd.load, Path(folder, "fit"))
-    timed(dfd.cross_validate, {"network": model})
+    if rows <= 2000:
+        timed(dfd.cross_validate, {"network": model})
     return seconds
 
 
