@@ -16,6 +16,7 @@ from ._families.exponential import ExponentialFamily
 from ._families.hypergeometric import NoncentralHypergeometric
 from ._families.ising import Ising
 from ._families.lattice import Lattice
+from ._families.mixed import MixedMRF
 from ._families.ordinal import OrdinalMRF
 from ._families.potts import Potts
 from ._fit.compare import cross_validate
@@ -74,6 +75,7 @@ __all__ = [
     "LieselMCMC",
     "LogisticRatio",
     "LossNode",
+    "MixedMRF",
     "NoncentralHypergeometric",
     "NotCalibratedError",
     "Ordinal",

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import comb, lgamma, log
 
 import jax.numpy as jnp
@@ -96,6 +96,16 @@ def polynomial(function, space, values):
     )
 
 
+def mixed(y, field, departures, quadratic, coupling):
+    f = [np.eye(3)[y[0]] - 1 / 3, y[1:2], y[2:3], np.eye(2)[y[3]] - 1 / 2, y[4:]]
+    products = [np.outer(a, b).ravel() for a, b in itertools.combinations(f, 2)]
+    own = [0, 0, *departures][y[2]] + quadratic[0] * (y[4] - 1) ** 2
+    return field @ np.concatenate(f) + own + coupling @ np.concatenate(products)
+
+
+KINDS = "categorical", "binary", "ordinal", "categorical", "ordinal"
+MIXED = dfd.encode(np.arange(4)[:, None] % [3, 2, 4, 2, 3], kind="mixed").space
+MIXED = replace(MIXED, kinds=KINDS)
 EDGES = [(0, 1), (3, 1), (2, 3)]
 MASK = np.array([[False, False, True], [False, False, False]])
 SIZES = np.array([3, 5, 4])
@@ -140,6 +150,29 @@ CASES = {
             sum(thresholds[g, v - 1] for g, v in enumerate(y) if v) + pair_sum(y, coupling)
         ),
         per_row="thresholds",
+    ),
+    "blume_capel": Case(
+        dfd.OrdinalMRF([5, 4, 3], blume_capel={0: 2, 2: 0}),
+        dfd.Ordinal([5, 4, 3]),
+        (3,),
+        [range(5), range(4), range(3)],
+        normal(field=3, departures=2, quadratic=2, coupling=3),
+        lambda y, field, departures, quadratic, coupling: (
+            field @ y
+            + quadratic @ [(y[0] - 2) ** 2, y[2] ** 2]
+            + [0, 0, *departures][y[1]]
+            + pair_sum(y, coupling)
+        ),
+        per_row="field",
+    ),
+    "mixed": Case(
+        dfd.MixedMRF(blume_capel={4: 1}).on(MIXED),
+        MIXED,
+        (5,),
+        [range(size) for size in MIXED.sizes],
+        normal(field=8, departures=2, quadratic=1, coupling=24),
+        mixed,
+        per_row="field",
     ),
     "potts": Case(
         dfd.Potts(3),
@@ -248,7 +281,7 @@ def neighbours(case, y):
         return
     for g, own in enumerate(flat):
         values = range(10**3) if isinstance(space, dfd.Counts) else case.values[g]
-        if isinstance(space, dfd.Categorical):
+        if isinstance(space, dfd.Categorical) or (space is MIXED and KINDS[g] != "ordinal"):
             down = up = [v for v in values if v != own]
         elif isinstance(space, dfd.Cyclic):
             down, up = [(own - 1) % space.K], [(own + 1) % space.K]

@@ -111,7 +111,7 @@ def _on_ratios(
             ratios, along, moves = jax.linearize(
                 lambda x: dense.ratios(surface.inputs(x)), x, has_aux=True
             )
-            return ratios, jax.vmap(along)(basis.T), node.loss.score_moments(ratios, moves)[0]
+            return ratios, jax.vmap(along)(basis.T), dense.loss.score_moments(ratios, moves)[0]
 
         ratios, jacobian, weight = map(np.asarray, compiled(linearised, x, quick=True)(x))
     jacobian = jacobian.reshape(len(factors), -1)

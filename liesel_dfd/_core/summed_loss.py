@@ -71,11 +71,16 @@ class SummedLoss:
     def of_traced(cls, energy: Energy, loss: Loss, layout: Layout, y: jax.Array) -> "SummedLoss":
         """For data that are only known when the program runs, as in a minibatch."""
         highest = energy.space.highest
-        width = 0 if highest is None else int(np.max(highest)) + 1
+        width = (
+            0
+            if highest is None
+            else max(int(np.max(highest)) + 1, 3 * bool(energy.space.continuous))
+        )
         flat = jnp.where(np.ravel(energy.active(layout)), y.reshape(len(y), -1), 0)
         table = dense_table(energy, loss, layout, flat, width)
         inside = (table.y >= 0) & (table.y <= np.reshape(highest or MAX_COUNT, (-1, 1)))
-        usable = jnp.all(inside & (table.y % 1 == 0)) & bool(
+        real = np.isin(range(layout.sites), energy.space.continuous)[:, None]
+        usable = jnp.all(real | (inside & (table.y % 1 == 0))) & bool(
             width or not loss.conditional or energy.space.endless
         )
         return cls(table, jnp.where(usable, jnp.ones(len(y)), jnp.nan), None)

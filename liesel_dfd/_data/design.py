@@ -88,7 +88,7 @@ def _read_covariate(name: str, series: pd.Series) -> np.ndarray | pd.Categorical
         _check_rows(name, column.cells < 0, "missing")
         if column.declared is None:
             check_not_mixed(column, "convert the column with astype('category')")
-            _check_no_units(column)
+            check_no_units(column)
         pair = opposites(column.seen)
         if pair in (("no", "yes"), ("n", "y")):
             numbers = column.spread([float(key == pair[1]) for key in column.seen])
@@ -145,7 +145,7 @@ def _joined(name: str, old: pd.Series, new: pd.Series) -> pd.Series:
     return both
 
 
-def _check_no_units(column: Column) -> None:
+def check_no_units(column: Column) -> None:
     """Refuse quantities as text, which would pass for labels. Two give the same model anyway."""
     forms = {key: re.sub(r"\d[\d.,]*", "0", str(key).lstrip("+−-")) for key in column.seen}
     form, count = Counter(forms.values()).most_common(1)[0]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .columns import Column, check_not_mixed, preview
-from .design import _check_no_units as check_no_units
+from .design import check_no_units
 from .levels import MAX_LEVELS, Kind, Levels, check_no_answer_codes, check_whole, find_levels
 
 # As on a scale from 0 to 10.

@@ -234,7 +234,7 @@ class MixedMRF(Network):
     def _by_edge(self, coupling: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         """The transformed couplings, with its norm in place of each block."""
         edge = self.features.edge
-        values = self._transformed(coupling + np.zeros(len(edge)), matrix)
+        values = self._transformed(coupling.astype(float), matrix)
         firsts = np.flatnonzero(np.diff(edge, prepend=-1))
         norms = np.sqrt(np.add.reduceat(values**2, firsts, axis=-1))
         return np.where(self.signed(len(self.space.kinds)), values[..., firsts], norms)
@@ -252,16 +252,16 @@ class MixedMRF(Network):
         unit = (unit / self.space.scales)[features.site]
         return self._by_edge(coupling, features.centring * unit)
 
-    def edge_weights(self, inputs: Mapping[str, np.ndarray], y: np.ndarray) -> np.ndarray:
-        """Each coupling times the two columns' sds given the rest: a partial correlation."""
+    def edge_weights(self, coupling: np.ndarray, precision: Any, y: np.ndarray) -> np.ndarray:
+        """Each coupling times the two columns' sds given the rest: a partial correlation.
+
+        A discrete column's sd comes from the data y, which have NaN in missing cells.
+        """
         features, real = self.features, self.space.is_continuous
         values, vectors = np.linalg.eigh(features.residual_covariance(y))
         root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T @ features.centring
         own = features.first[real]
         root[own, own] = 1
-        weights = self._by_edge(inputs["coupling"], root)
-        if not real.any():
-            return weights
-        spreads = np.ones((*np.shape(inputs["precision"])[:-1], len(real)))
-        spreads[..., real] = inputs["precision"] ** -0.5
-        return weights * spreads[..., features.pairs].prod(-1)
+        spreads = np.ones((*coupling.shape[:-1], len(real)))
+        spreads[..., real] = np.reshape(precision, (*np.shape(precision)[:2], -1)) ** -0.5
+        return self._by_edge(coupling, root) * spreads[..., features.pairs].prod(-1)

@@ -1,6 +1,5 @@
 """What the networks share: one coupling for each pair of sites."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -122,10 +121,6 @@ class Network(Family):
     def edge_values(self, coupling: np.ndarray, sites: int) -> np.ndarray:
         """From couplings along a last axis to one number for each pair, in the data's units."""
         return coupling
-
-    def edge_weights(self, inputs: Mapping[str, np.ndarray], y: np.ndarray) -> np.ndarray | None:
-        """Edges on one scale, if their values are not. y has NaN in missing cells."""
-        return None
 
 
 def level_labels(labels: Labels, count: int, first: int) -> list[str]:

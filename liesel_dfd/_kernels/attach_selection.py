@@ -37,7 +37,14 @@ def attach_selection(block: Any, model: lsl.Model | None, order: int) -> list[ls
     if model is not None and not block.options and (losses := loss_nodes(model)):
         cut = find_cut(losses, is_sampled).shapes
         few = sum(np.size(var.value) for var in rest) <= MOST_PARTNERS
-        rest = [] if few and all(var.name in cut and _is_plain(var) for var in rest) else rest
+        # A normal conditional keeps its precision far from the bound at zero.
+        inside = {
+            n.kwinputs["precision"].var
+            for n in losses
+            if "precision" in n.kwinputs and n.energy.space.continuous
+        }
+        plain = (_is_plain(var) or (var in inside and has_fixed_spread(var)) for var in rest)
+        rest = [] if few and all(plain) and all(var.name in cut for var in rest) else rest
     own = [var for var in dict.fromkeys([*block.variables, *rates]) if var not in rest]
     arguments = {"block": type(block)(own, block.check, {})}
     group = f"_dfd_selection:{uuid.uuid4().hex}"

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._core.energy import Inputs, Layout, Shapes
 from .._core.grouped import BY, Grouped
+from .._core.mixed_space import Mixed
 from .._data.observations import Observations
 from .._jax.program import compiled
 
@@ -68,17 +69,24 @@ def _reach(
     own = energy.of_group(layout.row_inputs(inputs, 0), 0)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
 
+    space = energy.space
+    centres, scales = (space.centres, space.scales) if isinstance(space, Mixed) else (0.0, 1.0)
+    origin = jnp.zeros(layout.sites) + np.asarray(centres)
+
     @jax.grad
     def slopes(added: Inputs, y: jax.Array) -> jax.Array:
         values = own | {name: own[name] + part for name, part in added.items()}
         return energy.inner.log_q(layout.observation(y), **values)
 
     def changed(y: jax.Array) -> Inputs:
-        without = jax.lax.map(lambda at: slopes(zeros, y.at[at].set(0)), jnp.arange(len(y)))
+        without = jax.lax.map(
+            lambda at: slopes(zeros, y.at[at].set(origin[at])), jnp.arange(len(y))
+        )
         return jax.tree.map(lambda a, b: ~jnp.isclose(a, b), without, slopes(zeros, y))
 
     values = np.arange(1, max(highest.max(), _PROBES) + 1, dtype=np.float32)[:, None]
     states = np.unique(np.where(highest > 0, np.minimum(values, highest), values), axis=0)
+    states = (centres + states * scales).astype(np.float32)
     program = compiled(changed, states[0], quick=True)
     parts = [jax.device_get(program(state)) for state in states]
     return {k: np.any([part[k] for part in parts], 0).reshape(layout.sites, -1) for k in shapes}

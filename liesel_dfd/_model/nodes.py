@@ -108,6 +108,7 @@ class LossNode(lsl.Dist):
         **inputs: Any,
     ) -> None:
         self.energy = energy_of(log_q, space)
+        self.loss.on(self.energy.space)
         self.labels: Labels | None = None if space is None else space.labels
         self.per_row = frozenset([per_row] if isinstance(per_row, str) else per_row)
         options = {k: inputs.pop(k) for k in _ROW_OPTIONS if _is_option(k, inputs, self.energy)}
@@ -378,8 +379,13 @@ class LossNode(lsl.Dist):
             value = refuse_when_used(message, (inputs, self.at.value)) if traced else -np.inf
             self.state = lsl.NodeState(jnp.asarray(value, float), False)
             return self
-        inputs = inputs if self.correction is None else self.loss_inputs({})
-        self.state = lsl.NodeState(self._log_prob(seen, inputs, self.temperature), False)
+        stretched = inputs if self.correction is None else self.loss_inputs({})
+        value = self._log_prob(seen, stretched, self.temperature)
+        if self.energy.space.continuous:
+            # Full conditionals can exist where no joint distribution does.
+            proper: Any = self.energy.normalisable(inputs)
+            value = jnp.where(proper, value, -np.inf)
+        self.state = lsl.NodeState(value, False)
         return self
 
     @property

@@ -40,7 +40,9 @@ class Predictive:
         simulator = Simulator(self.energy, self.layout, self.template)
         if not is_traced((seed, self.inputs)):
             draws = simulator.draw_many(seed, lambda _: self.inputs, {}, count)
-            return jax.numpy.asarray(draws.reshape(shape), int)
+            return jax.numpy.asarray(
+                draws.reshape(shape), float if draws.dtype.kind == "f" else int
+            )
         keys = jax.random.split(as_key(seed), count)
         y, status = jax.lax.map(lambda key: simulator.draw(key, self.inputs), keys)
         # Only a callback can raise from inside Liesel's compiled loop.

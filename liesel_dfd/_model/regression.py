@@ -117,7 +117,7 @@ class Predictors:
             flat, own = seen.reshape(-1, len(names)), prior.shape[:-1] if levels else prior.shape
             # A level may occur only in rows of frequency 0.
             sd = np.where(np.ptp(flat, axis=0) > 0, flat.std(0), x.reshape(-1, len(names)).std(0))
-            scale = (per_sd / sd).reshape(-1, *[1] * len(own))
+            scale = per_sd / sd.reshape(-1, *[1] * len(own))
             # Along an axis of length 1, Liesel would draw one value from the prior for all.
             scale = np.broadcast_to(scale, (len(names), *own))
             labels = [names, *axes[: len(own)]]
@@ -126,6 +126,8 @@ class Predictors:
         if offset is not None and not levels:
             prior = prior._replace(start=prior.start - known[-1].mean())
         if groups is not None:
+            if regression.no_groups:
+                raise ValueError(regression.no_groups)
             if regression.cells is not None or regression.no_offset == NO_OFFSET_ON_LABELS:
                 raise ValueError(
                     f"One effect for each group of rows does not suit this `{key}`. Leave out "

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import liesel.model as lsl
 import numpy as np
 
+from .._core.mixed_space import Mixed
 from .._core.spaces import Binary, Labels, Space
 from .._data.alignment import Alignment, aligned_input
 from .._data.design import used_columns
@@ -61,6 +62,7 @@ def response(
     ========================== =================================================================
     `Ising`                    field N(0, 5), coupling N(0, 1)
     `OrdinalMRF`               threshold of level k N(0, 5 k), coupling N(0, 1 / (K - 1))
+    `MixedMRF`                 those two; with continuous columns, see :ref:`mixed-priors`
     `Potts`, `Lattice`         field N(0, 2.5), coupling N(0, 1)
     `CMP`, on the log mean     intercept N(0, 10), dispersion half-Cauchy(5)
     `CMP`, otherwise           log_rate N(0, t max(10, 4 m)), dispersion half-normal(5 t)
@@ -146,7 +148,7 @@ def response(
     family = family if space is None else family.on(space)
     if isinstance(data, Encoded) and missing == "raise" and np.isnan(data.values).any():
         missing = "impute"
-    y, labels, data = _read(family, data, checked_missing(missing), frequencies is not None)
+    family, y, labels, data = _read(family, data, checked_missing(missing), frequencies is not None)
     observe(y, family, labels, missing=missing)
     designs = _designs(family, y.shape[1:], covariates, formula, inputs)
     _check_inputs(family, y.shape[1:], inputs, designs, offset, random_intercept, by)
@@ -163,7 +165,10 @@ def response(
     codes, typical = seen.codes, rows.repeated(max(_ROWS_FOR_PRIORS, len(y)))
     sites = labels or Labels.numbered(codes.shape[1])
     given = {key: aligned_input(value, key, sites.names, align) for key, value in inputs.items()}
-    y_codes, shown = codes.reshape(y.shape), shown_labels(sites, family.space)
+    y_codes, shown = (
+        y if family.priors_see_gaps else codes.reshape(y.shape),
+        shown_labels(sites, family.space),
+    )
     parameters = Parameters(
         "" if name == "y" else f"{name}_", given, family.priors(y_codes[typical])
     )
@@ -305,15 +310,15 @@ def _check_inputs(
 
 def _read(
     family: Family, data: Any, missing: Missing, tallied: bool
-) -> tuple[np.ndarray, Labels | None, Any]:
-    """The codes, their labels, and the data with a note of any rows that were dropped."""
+) -> tuple[Family, np.ndarray, Labels | None, Any]:
+    """The family for these columns, the codes, their labels, and the data as they were read."""
     kind = family.kind
     if kind is None and not isinstance(data, Encoded):
         y = family.arrange(as_numbers(data))
-        return y, labels_of(data) if y.ndim <= 2 else None, data
-    encoded = (
-        data if isinstance(data, Encoded) else encode_table(data, kind, None, missing, tallied)
-    )
+        return family, y, labels_of(data) if y.ndim <= 2 else None, data
+    encoded, declared = data, family.declared_kinds
+    if not isinstance(data, Encoded):
+        encoded = encode_table(data, kind, None, missing, tallied, declared)
     if kind == "counts" and any(tuple(v) != tuple(range(len(v))) for v in encoded.levels or ()):
         raise ValueError(
             f"{type(family).__name__} needs counts, but the table was recoded to {encoded.space!r}."
@@ -325,12 +330,15 @@ def _read(
             f'{encoded.space!r}. Give the order: dfd.encode(frame, kind="ordinal", levels=[...]).'
         )
     for name, own, levels in zip(encoded.names, encoded.kinds, encoded.levels or (), strict=False):
-        fits = own == kind or (len(levels) == 2 and kind != "categorical")
-        if kind and not fits and len(set(encoded.kinds)) > 1:
+        fits = kind in (None, own, "mixed") or (len(levels) == 2 and kind != "categorical")
+        if not fits and (len(set(encoded.kinds)) > 1 or isinstance(encoded.space, Mixed)):
             raise ValueError(
-                f"{type(family).__name__} needs {kind} columns, but {name!r} is {own}. Make it a "
-                "covariate, or split it into 0/1 columns."
+                f"{type(family).__name__} needs {kind} columns, but {name!r} is {own}. Use "
+                "dfd.MixedMRF, make it a covariate, or split it into 0/1 columns."
             )
     if kind == "ordinal" and encoded.space.labels is not None:
         check_scales_are_used(encoded.values, encoded.space.labels, family.space.highest)
-    return family.arrange(encoded.values), encoded.space.labels, encoded
+    family = family.for_table(encoded.values, encoded.space, encoded.kinds)
+    if kind == "mixed" and encoded is not data and len(declared or ()) < len(encoded.names):
+        logger.warning("Read the columns as %r. Set other kinds with `kinds=`.", family)
+    return family, family.arrange(encoded.values), encoded.space.labels, encoded

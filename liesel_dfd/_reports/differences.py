@@ -11,12 +11,14 @@ import numpy as np
 import pandas as pd
 
 from .._core.grouped import Grouped
+from .._families.mixed import MixedMRF
 from .._model.comparable import comparable_entries
 from .._model.differences import differences_in
 from .._model.graph import is_sampled, upstream
-from .._model.labels import entry_labels, group_axes
+from .._model.labels import entry_labels, group_axes, site_labels
 from .._model.nodes import LossNode, loss_node_of
 from .._model.supports import bijector_of
+from .blocks import block_factors, selected_edges
 from .draws import takes_fit
 from .evidence import any_included, chi_square, from_chi_square, savage_dickey
 from .posterior import Posterior
@@ -39,6 +41,10 @@ class Comparison:
         self.labels = entry_labels(tuple(shape), group_axes(node, name, part)[1:])
         draws = posterior.values(part.departures, f"the difference of {name}")
         draws = by_entry(node.family.identified(name, draws))
+        self.sites = site_labels(node)
+        mixed = isinstance(node.family, MixedMRF) and name == "coupling" and len(shape) == 1
+        self.network: Any = node.family if mixed else None
+        """The family, if its edges are other than its couplings."""
         self.departures = draws.reshape(count, -1, *posterior.leading)
         seen, inputs = node.observations, node.input_values()
         layout = node.layout(seen.shape, seen.integer, inputs)
@@ -67,25 +73,48 @@ class Comparison:
     def columns(self, first: int, second: int, level: float, diagnose: bool) -> Columns:
         """Of the second group less the first."""
         draws = self.departures[second] - self.departures[first]
-        found = posterior_columns(draws, level, diagnose, self.posterior, self.switch)
-        if self.switch is None:
-            found["bayes_factor"] = savage_dickey(found["mean"], found["sd"], self.prior_sd)
-            found["selected"] = excludes_zero(found)
-        elif len(self.groups) > 2:
-            found["selected"] = clear_if_included(draws, level)
         told = self.comparable[first] & self.comparable[second]
+        if self.network is None:
+            found = self._of_entries(draws, self.prior_sd, level, diagnose)
+        else:
+            found, told = self._of_edges(np.moveaxis(draws, 0, -1), told, level, diagnose)
         for name in found.keys() - {"mean", "sd", "lower", "upper", "ess", "rhat"}:
             found[name] = np.where(
                 told, found[name], False if found[name].dtype == bool else np.nan
             )
         return found | {"comparable": told}
 
+    def _of_edges(
+        self, coupling: np.ndarray, told: np.ndarray, level: float, diagnose: bool
+    ) -> tuple[Columns, np.ndarray]:
+        """In the data's units, and with each block as one edge."""
+        family, sites = self.network, len(self.sites.names)
+        draws = by_entry(family.edge_values(coupling, sites))
+        found = self._of_entries(draws, family.edge_values(self.prior_sd, sites), level, diagnose)
+        own = family, sites, coupling
+        if self.switch is None:
+            found["bayes_factor"] = block_factors(*own, found["bayes_factor"], self.prior_sd)
+        if self.switch is None or len(self.groups) > 2:
+            found["selected"] = selected_edges(*own, found["selected"], level)
+        return found, np.bincount(family.edge_of(sites), told) > 0
+
+    def _of_entries(
+        self, draws: np.ndarray, prior_sd: np.ndarray, level: float, diagnose: bool
+    ) -> Columns:
+        found = posterior_columns(draws, level, diagnose, self.posterior, self.switch)
+        if self.switch is None:
+            found["bayes_factor"] = savage_dickey(found["mean"], found["sd"], prior_sd)
+            found["selected"] = excludes_zero(found)
+        elif len(self.groups) > 2:
+            found["selected"] = clear_if_included(draws, level)
+        return found
+
     def table(self, level: float, diagnose: bool) -> pd.DataFrame:
         tables = [
             pd.DataFrame(
                 {"contrast": f"{self.groups[second]} - {self.groups[first]}"}
                 | self.columns(first, second, level, diagnose),
-                self.labels,
+                self.labels if self.network is None else self.network.edge_labels(self.sites),
             )
             for first, second in itertools.combinations(range(len(self.groups)), 2)
         ]

@@ -1,5 +1,6 @@
 """The draws that reports show: checked against the model, labelled, and calculated if need be."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,11 +9,12 @@ import liesel.model as lsl
 import numpy as np
 
 from .._core.grouped import BY_GROUP, aligned
+from .._core.mixed_space import Mixed
 from .._jax.memory import require_memory
 from .._jax.program import compiled
 from .._model.differences import differences_in, shared_inputs
 from .._model.graph import evaluate, is_sampled, key_of, upstream
-from .._model.labels import variable_labels
+from .._model.labels import site_labels, variable_labels
 from .._model.nodes import LossNode, loss_node_of, loss_nodes
 from .draws import posterior_of
 
@@ -86,11 +88,14 @@ class Posterior:
         values = np.concatenate(list(map(compiled(at, batches[0], quick=True), batches)))[:count]
         return values.reshape(*self.leading, *values.shape[1:])
 
-    def input_draws(self, node: LossNode, name: str, group: int | None = None) -> np.ndarray:
+    def input_draws(
+        self, node: LossNode, name: str, group: int | None = None, or_fixed: bool = False
+    ) -> np.ndarray:
         """An input at each draw: in the group of this code, or else what the groups share."""
         inputs = node.energy_inputs
         if group is None or name + BY_GROUP not in inputs:
-            return self.values(shared_inputs(inputs)[name], name)
+            read = self.values_or_fixed if or_fixed else self.values
+            return read(shared_inputs(inputs)[name], name)
         own = self.values_or_fixed(inputs[name + BY_GROUP], name)[:, :, group]
         if name not in inputs:
             return own
@@ -114,7 +119,15 @@ class Posterior:
         if not names or not all(isinstance(n, str) and n in self.model.vars for n in names):
             known = sorted(name for name in self.model.vars if not name.startswith("_"))
             raise ValueError(f"`variables` must hold names from {known}, but got {names!r}.")
-        return {name: self.values(self.model.vars[name].value_node, name) for name in names}
+        found = {name: self.values(self.model.vars[name].value_node, name) for name in names}
+        for node in (node for node in self.nodes if isinstance(node.energy.space, Mixed)):
+            labels = self.labels()
+            for key, name in itertools.product(("field", "coupling"), found.keys() & labels.keys()):
+                # Slopes, intercepts and differences have the labels of their input.
+                own = node.family.input_labels(key, found[name].shape[-1:], site_labels(node))
+                if labels[name][-1:] == own:
+                    found[name] = node.family.identified(key, found[name])
+        return found
 
     def labels(self) -> dict[str, list[list[str]]]:
         """By variable name, a label for each position along each axis, where there are any."""

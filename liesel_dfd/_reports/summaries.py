@@ -11,10 +11,13 @@ import pandas as pd
 
 from .._core.grouped import BY_GROUP, Grouped
 from .._data.groups import code_of
+from .._families.mixed import MixedMRF
+from .._families.network import Network
 from .._model.differences import differences_in, shared_inputs
 from .._model.graph import evaluate, upstream
 from .._model.labels import entry_labels, site_labels
 from .._model.nodes import LossNode, loss_node_of
+from .blocks import selected_edges
 from .draws import takes_fit
 from .posterior import Posterior
 from .posterior_statistics import (
@@ -176,7 +179,7 @@ class Graph(NamedTuple):
 def edges(
     target: lsl.Var | lsl.Model, results: Any = None, *, level: float = 0.95, group: Any = None
 ) -> pd.DataFrame:
-    """The posterior of each coupling of `Ising`, `OrdinalMRF`, `Potts` or `CountMRF`.
+    """The posterior of each coupling of a network.
 
     The arguments are those of `summary`. A model must have one loss node. With `by`, the edges
     are those of the `group`, or else the mean of the groups'.
@@ -188,6 +191,10 @@ def edges(
     median-probability graph. Otherwise it marks intervals that exclude zero, and for couplings
     that can only be positive, those whose normal interval excludes it too. If an edge differs
     between groups, a group has it only if the interval of its nonzero draws excludes zero.
+
+    The couplings of a `MixedMRF` are in the units of the data. An unordered column's are a block,
+    which is not ``signed``: the row gives its size. ``weight`` puts all edges on the scale of a
+    partial correlation.
 
     Examples
     --------
@@ -205,9 +212,10 @@ def graph_of(
 ) -> Graph:
     node = loss_node_of(target)
     family, inputs = node.family, shared_inputs(node.energy_inputs)
-    if family.coupling_name is None or family.coupling_name not in inputs:
+    if not isinstance(family, Network) or family.coupling_name not in inputs:
         raise ValueError(
-            f"Edges need an Ising, OrdinalMRF, Potts or CountMRF family with couplings, but "
+            "Edges need an Ising, OrdinalMRF, MixedMRF, Potts or CountMRF family with couplings, "
+            "but "
             f"{node.title} has the inputs {list(node.energy_inputs)} of a {type(family).__name__}. "
             "Use dfd.summary or dfd.plot_intervals."
         )
@@ -217,8 +225,11 @@ def graph_of(
         raise ValueError(f"Edges need two sites, but {node.title} has one. Use dfd.summary.")
     code = None if group is None else group_code(node, group)
     own = code is not None and name + BY_GROUP in inputs
-    draws = by_entry(_by_pair(posterior.input_draws(node, name, code), pairs, leading=2))
-    switch = None if own else _switch_of(posterior, source, pairs)
+    sites = len(labels.names)
+    ends = pairs[family.edge_of(sites)]
+    coupling = family.identified(name, _by_pair(posterior.input_draws(node, name, code), ends, 2))
+    draws = by_entry(family.edge_values(coupling, sites))
+    switch = None if own else _switch_of(posterior, source, ends)
     columns = posterior_columns(draws, level, diagnose, posterior, switch)
     if own and (draws == 0).any():
         # An edge that one group alone has is switched on in all, and is near zero in the others.
@@ -226,14 +237,24 @@ def graph_of(
         departures = differences_in(node.energy_inputs)[name].departures
         departures = posterior.values_or_fixed(departures, name)
         differs = (departures != 0).any(2).mean((0, 1)) >= 0.5
-        differs = _by_pair(np.asarray(differs), pairs, 0)
-        clear = clear_if_included(draws, level)
+        differs = np.bincount(family.edge_of(sites), _by_pair(np.asarray(differs), ends, 0)) > 0
+        clear = selected_edges(family, sites, coupling, clear_if_included(draws, level), level)
         columns["selected"] = np.where(differs, clear, columns["inclusion"] >= 0.5)
-    columns.setdefault("selected", clear_of_zero(draws, columns, level))
+    elif switch is None:
+        clear = clear_of_zero(draws, columns, level)
+        columns["selected"] = selected_edges(family, sites, coupling, clear, level)
+    signed = family.signed(sites)
+    if isinstance(family, MixedMRF):
+        seen, precision = node.observations, np.ones((1, 1))
+        if family.space.continuous:
+            precision = posterior.input_draws(node, "precision", code, or_fixed=True)
+        y = seen.codes if seen.gaps is None else np.where(seen.gaps, np.nan, seen.codes)
+        draws = by_entry(family.edge_weights(coupling, precision, y[seen.rows.repeated(10**5)]))
+        columns, name = columns | {"weight": draws.mean((1, 2)), "signed": signed}, "weight"
     first, second = np.array(labels.names, object)[pairs.T]
-    index = pd.Index(family.input_labels(name, (len(pairs),), labels)[0], name="edge")
+    index = pd.Index(family.edge_labels(labels), name="edge")
     table = pd.DataFrame({"site_1": first, "site_2": second, **columns}, index)
-    return Graph(labels.names, pairs, table, name, draws, np.ones(len(pairs), bool))
+    return Graph(labels.names, pairs, table, name, draws, signed)
 
 
 def _by_pair(values: np.ndarray, pairs: np.ndarray, leading: int) -> np.ndarray:
