@@ -275,3 +275,20 @@ def test_liesels_own_sampling_with_new_covariates():
     newdata = {"y": np.zeros((3, 2), int), "covariates": np.float32([[1], [-1], [1]])}
     drawn = model.sample((), jax.random.key(1), posterior, ["intercept", "coupling"], newdata)
     assert drawn["y"][0, 0].tolist() == [[1, 0], [0, 1], [1, 0]]
+
+
+def test_a_quadratic_log_q_gives_single_sites_the_ratios_of_its_values():
+    rng = np.random.default_rng(0)
+    inputs = {"a": rng.normal(size=4), "b": rng.normal(size=(4, 4))}
+    y, shift, blocks = rng.integers(0, 5, (4, 6)), rng.integers(-2, 3, (3, 2, 6)), np.array([3, 1])
+
+    def log_q(y, a, b):
+        return a @ y + y @ b @ y
+
+    energy = dfd.DFD(log_q, space=dfd.Counts()).energy
+    layout = energy.layout((6, 4), False, inputs, frozenset())
+    found = jax.jit(lambda y: energy.log_ratios(y, shift, blocks, inputs, layout))(1.0 * y)
+    for move, block, row in np.ndindex(shift.shape):
+        moved = y[:, row] + shift[move, block, row] * np.eye(4)[blocks[block]]
+        expected = log_q(moved, **inputs) - log_q(y[:, row], **inputs)
+        assert found[move, block, row] == pytest.approx(expected, abs=1e-4)

@@ -3,6 +3,7 @@
 import liesel.model as lsl
 import numpy as np
 import pytest
+from calls import plain_model
 from helpers import model_of, normal, slow_except
 
 import liesel_dfd as dfd
@@ -23,6 +24,7 @@ MODELS = {
     "ordinal": lambda: dfd.response(dfd.OrdinalMRF([3] * 5 + [2]), LEVELS % ([3] * 5 + [2])),
     "potts": lambda: dfd.response(dfd.Potts(3), LEVELS),
     "counts": lambda: dfd.response(dfd.CountMRF(), COUNTS),
+    "plain": lambda: plain_model(BINARY).copy_vars()["y"],
     "neighbours": lambda: dfd.response(dfd.CountMRF(), COUNTS, loss=dfd.LogisticRatio),
 }
 

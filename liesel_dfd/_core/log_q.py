@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -85,16 +86,20 @@ class LogQ(Energy):
     def log_ratios(
         self, y: jax.Array, shift: AnyArray, blocks: AnyArray, inputs: Inputs, layout: Layout
     ) -> jax.Array:
-        if not isinstance(blocks, slice) or not self._has_exact_expansion(inputs, layout):
+        if not self._has_exact_expansion(inputs, layout):
             return super().log_ratios(y, shift, blocks, inputs, layout)
         # One gradient for each row stands in for a log q at each of its neighbours.
         slope = jax.grad(self._on_floats(layout))
         axes = {name: 0 if name in layout.per_row else None for name in inputs}
-        slopes = jax.vmap(slope, (1, axes), 1)(y, dict(inputs))[blocks]
+        slopes = partial(jax.vmap(slope, (1, axes), 1), y, dict(inputs))
         if layout.per_row:
-            return shift * slopes
-        bend = jnp.diag(jax.jacfwd(slope)(jnp.zeros(len(y), y.dtype), inputs))[blocks, None]
-        return shift * (slopes + shift * bend / 2)
+            return shift * slopes()[blocks]
+        at_zero, along = jax.linearize(lambda y: slope(y, inputs), jnp.zeros(len(y), y.dtype))
+        units = jax.nn.one_hot(jnp.arange(len(y))[blocks], len(y), dtype=y.dtype)
+        bends = jax.vmap(along)(units)
+        # A Gibbs step needs only its own sites' rows of the Hessian, and no whole gradient.
+        pull = slopes()[blocks] if isinstance(blocks, slice) else at_zero[blocks, None] + bends @ y
+        return shift * (pull + shift * (bends * units).sum(1, keepdims=True) / 2)
 
     def describe(
         self, y: np.ndarray, shift: Callable[[AnyArray], AnyArray], inputs: Inputs, layout: Layout
