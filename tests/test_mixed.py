@@ -108,8 +108,8 @@ def test_binary_columns_give_the_ising_model():
     for model in models:
         model.vars["field"].value = np.linspace(-1, 1, 4)
         model.vars["coupling"].value = np.linspace(2, -1, 6)
-    assert models[1].log_prior == pytest.approx(models[0].log_prior)
-    assert models[1].log_prob == pytest.approx(models[0].log_prob)
+    assert models[1].log_prior == pytest.approx(float(models[0].log_prior))
+    assert models[1].log_prob == pytest.approx(float(models[0].log_prob))
 
 
 def test_units_and_the_order_of_labels_change_neither_prior_nor_loss():
@@ -128,7 +128,7 @@ def test_units_and_the_order_of_labels_change_neither_prior_nor_loss():
         at = {k: np.float32(values[shown.index][k]) for k in model.parameters}
         losses = dfd.pointwise_loss(model_of(table.dropna()), at)
         edges = dfd.edges(model, {k: np.tile(v, (2, 1, 1)) for k, v in at.items()})
-        prior = model.update_state(at)["_model_log_prior"].value
+        prior = float(model.update_state(at)["_model_log_prior"].value)
         found.append((values, prior, edges, model, losses))
     (_, prior, edges, *_), (_, other_prior, other_edges, *_) = found
     assert other_prior == pytest.approx(prior, rel=1e-5)
