@@ -26,13 +26,13 @@ from .spaces import Ordinal, Space
 
 # Completions are drawn at this many of the posterior draws, and with up to so many sets of cells.
 _ANCHORS, _VARIANTS = 16, 32
-_FEWEST_COMPLETIONS, _MOST_COMPLETIONS = 2**9, 2**14
-# Drawing a completion of counts costs about as much as listing this many.
-_COST_OF_DRAWING_COUNTS = 8
+_FEWEST_DRAWN, _MOST_DRAWN = 2**9, 2**12
+# One drawn completion is worth the cost of this many listed ones: of levels, and of counts.
+_RATHER_LIST, _RATHER_LIST_COUNTS = 2, 8
 # A list of counts is too short if its ends have more than this weight.
 _NEGLIGIBLE_END = 1e-5
 # The numbers calculated at each draw that all rows with many blanks share, by default.
-_SHARED_WORK = 2**22
+_SHARED_WORK = 2**21
 # For one block of rows: the numbers calculated at each draw, and those kept of all draws.
 _BLOCK_WORK, _BLOCK_RESULTS = 2**19, 2**25
 _NORMALISER_TOLERANCE, _NORMALISER_STEPS = 1e-3, 500
@@ -92,11 +92,13 @@ class GivenAnswers:
             yield from self._blocks_of(np.flatnonzero(left), most_drawn, key)
 
     def _most(self, counts: np.ndarray) -> tuple[int, int]:
-        cost = _COST_OF_DRAWING_COUNTS if self.conditionals.energy.space.highest is None else 1
-        many = max(int(np.count_nonzero(counts > _FEWEST_COMPLETIONS)), 1)
-        share = _SHARED_WORK // (many * self.conditionals.size * cost)
-        listed = min(max(share, cost * _FEWEST_COMPLETIONS), _MOST_COMPLETIONS)
-        return listed, listed // cost
+        """The default numbers to list and to draw."""
+        levelled = self.conditionals.energy.space.highest is not None
+        ratio = _RATHER_LIST if levelled else _RATHER_LIST_COUNTS
+        many = max(int(np.count_nonzero(counts > ratio * _FEWEST_DRAWN)), 1)
+        share = _SHARED_WORK // (many * self.conditionals.size * ratio)
+        drawn = min(max(share, _FEWEST_DRAWN), _MOST_DRAWN)
+        return ratio * drawn, drawn
 
     @property
     def _listed_space(self) -> Space:

@@ -64,7 +64,7 @@ def cross_validate(
     if not isinstance(models, Mapping) or not models:
         raise TypeError(f"Expected models by name, such as {{'full': model}}, but got {models!r}.")
     # Nodes refer to their models only weakly, so those made here are kept.
-    targets = {name: _in_a_model(target) for name, target in models.items()}
+    targets = {name: in_a_model(target) for name, target in models.items()}
     nodes = {name: loss_node_of(target) for name, target in targets.items()}
     (first_name, first), *_ = nodes.items()
     for name, node in nodes.items():
@@ -91,22 +91,22 @@ def cross_validate(
     excess = losses.sub(losses.iloc[:, means.argmin()], axis=0)
     columns = {
         "held_out_loss": means,
-        "std_error": _standard_errors(losses.to_numpy(), rows),
+        "std_error": standard_errors(losses.to_numpy(), rows),
         "difference": means - means.min(),
-        "difference_std_error": _standard_errors(excess.to_numpy(), rows),
+        "difference_std_error": standard_errors(excess.to_numpy(), rows),
     }
     table = pd.DataFrame(columns, losses.columns)
     title = f"{folds}-fold {type(first).__name__} loss per row"
     return table.sort_values("held_out_loss").rename_axis(columns=title)
 
 
-def _in_a_model(target: lsl.Model | lsl.Var | Fit) -> lsl.Model | lsl.Var:
+def in_a_model(target: lsl.Model | lsl.Var | Fit) -> lsl.Model | lsl.Var:
     if isinstance(target, Fit):
         return target.model
     return own_model(target) if isinstance(target, lsl.Var) and target.model is None else target
 
 
-def _standard_errors(values: np.ndarray, rows: Rows) -> np.ndarray:
+def standard_errors(values: np.ndarray, rows: Rows) -> np.ndarray:
     """Of the weighted mean of each column."""
     mass = rows.mass()
     residuals = values - mass @ values / mass.sum()

@@ -8,15 +8,16 @@ import liesel.model as lsl
 import numpy as np
 import pandas as pd
 
+from .._core.grouped import BY, Grouped
 from .._core.rows import Rows
 from .._data.alignment import Alignment
 from .._data.rows import describe_rows
-from .._model.graph import key_of
+from .._model.graph import evaluate, key_of
 from .._model.nodes import LossNode, loss_node_of
 from .._reports.draws import require_results, takes_fit
 from .._reports.new_rows import NewRows
 from .._reports.predictor import Predictor
-from .compare import _in_a_model, _standard_errors
+from .compare import in_a_model, standard_errors
 from .folds import held_out
 
 logger = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def predictability(
     [0.8, 0.8]
     """
     # Nodes refer to their models only weakly, so one that is made here is kept.
-    target = _in_a_model(target)
+    target = in_a_model(target)
     node, described = loss_node_of(target), (weights, frequencies, cluster)
     if newdata is not None:
         require_results(results, "predictability with `newdata`")
@@ -146,7 +147,12 @@ def _table(predictor: Predictor, guesses: np.ndarray, held: np.ndarray, rows: Ro
             pd.Index(predictor.names(shown=True)[sites], name="site"),
         )
 
-    return measures(np.arange(len(held)))
+    node = predictor.node
+    if not isinstance(node.energy, Grouped):
+        return measures(np.arange(len(held)))
+    group = np.asarray(evaluate({BY: node.energy_inputs[BY]}, predictor.new.fixed)[BY])[held]
+    tables = {node.energy.names[k]: measures(np.flatnonzero(group == k)) for k in np.unique(group)}
+    return pd.concat(tables, names=["group"])
 
 
 def _measures(
@@ -161,7 +167,8 @@ def _measures(
     measure = "normalised_accuracy" if by_level else "r_squared"
     found: dict[str, Any] = {"predictability": np.nan, "std_error": np.nan, "measure": measure}
     found |= dict.fromkeys(_COLUMNS, np.nan)
-    seen = np.flatnonzero(~np.isnan(codes) & (rows.mass() > 0))
+    weighed = rows.copies * (1.0 if rows.weights is None else rows.weights) > 0
+    seen = np.flatnonzero(~np.isnan(codes) & weighed)
     found["answers"] = int(rows.copies[seen].sum())
     if not len(seen):
         return found
@@ -192,5 +199,5 @@ def _measures(
                 influence = (own - ratio * plain) / baseline
                 found["predictability"] = 1 - ratio
                 with np.errstate(divide="ignore", invalid="ignore"):
-                    found["std_error"] = _standard_errors(influence[:, None], rows)[0]
+                    found["std_error"] = standard_errors(influence[:, None], rows)[0]
     return found

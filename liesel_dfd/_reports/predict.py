@@ -53,7 +53,8 @@ def predict(
         The most posterior draws to use.
     completions
         A row's blanks are summed out exactly if they can be filled in at most this many ways.
-        Otherwise so many are drawn. The default is from 512 to 16,384: more for fewer such rows.
+        Otherwise so many are drawn. By default from 512 to 4,096 are drawn, more for fewer such
+        rows, and at least twice as many are summed exactly.
     seed
         For those draws, and for the effects of new groups.
 

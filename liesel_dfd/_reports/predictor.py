@@ -166,7 +166,7 @@ class Predictor:
         given = GivenAnswers(
             self.conditionals, y.astype(float), gaps, inputs, self.varying, count, tops
         )
-        kept = (slice(None), self.entries["place"].to_numpy(), self.entries["code"].to_numpy())
+        kept = self.entries["place"] * max(self.conditionals.levels, 1) + self.entries["code"]
         done, parts = [], []
         with (
             progress("Predicting", len(first), "rows") as step,
@@ -174,7 +174,9 @@ class Predictor:
         ):
             for own, values, error in given.blocks(self.key, rows[first], self.completions):
                 done.append(own)
-                parts.append(summarise(*self._in_units(values[kept], error[kept])))
+                values = values.reshape(len(own), -1, count).take(kept, 1)
+                error = error.reshape(len(own), -1).take(kept, 1)
+                parts.append(summarise(*self._in_units(values, error)))
                 step.advance(len(own))
         order = pd.Index(np.concatenate(done)).get_indexer(rows[first])[position]
         return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
