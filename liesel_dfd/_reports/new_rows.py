@@ -58,6 +58,15 @@ class NewRows:
         fixed = {key_of(known[name]): value for name, value in values.items()}
         return cls(node, fixed, y, gaps, index)
 
+    @property
+    def new_groups(self) -> dict[str, int]:
+        """For each random intercept that has groups which were not fitted: how many."""
+        assert self.node.model is not None
+        infos = {k: var.info for k, var in self.node.model.vars.items() if k in self.fixed}
+        sizes = {k: len(info["groups"]) for k, info in sorted(infos.items()) if "effects" in info}
+        more = {name: int(self.fixed[name].max()) + 1 - size for name, size in sizes.items()}
+        return {name: count for name, count in more.items() if count > 0}
+
     def inputs(self, draw: Inputs) -> dict[str, Any]:
         return self.node.input_values({**self.fixed, **draw})
 
@@ -70,22 +79,15 @@ class NewRows:
         variables, found = self.node.model.vars, flat_draws(self.node, samples)[0]
         if clash := sorted(self.fixed.keys() & found.keys()):
             raise ValueError(f"{clash} are both drawn and in `newdata`. Give each only once.")
-        grouped = {
-            name: variables[name]
-            for name, codes in sorted(self.fixed.items())
-            if name in variables
-            and "effects" in variables[name].info
-            and codes.max() >= len(variables[name].info["groups"])
-        }
-        if not (repeat or grouped):
+        if not (repeat or self.new_groups):
             draws = min(draws, max(map(len, found.values()), default=1))
         found = {k: v[np.arange(draws) * len(v) // draws] for k, v in found.items()}
-        for number, (name, groups) in enumerate(grouped.items()):
+        for number, name in enumerate(self.new_groups):
             known, own = (
                 posterior_of(samples or {}, self.node.model),
                 jax.random.fold_in(key, number),
             )
-            found |= with_new_groups(groups, self.fixed[name], known, draws, own)
+            found |= with_new_groups(variables[name], self.fixed[name], known, draws, own)
         return found
 
     @property
@@ -132,6 +134,11 @@ def levels_of(node: LossNode) -> SiteLevels:
     return site_levels(node.labels, node.energy.space, node.observations.codes.shape[1])
 
 
+def answers_matter(node: LossNode) -> bool:
+    """Whether one site says anything about another."""
+    return node.observations.codes.shape[1] > 1 and not node.energy.independent(node.energy_inputs)
+
+
 def usual_row(node: LossNode) -> np.ndarray:
     return np.quantile(node.observations.codes, 0.5, axis=0, method="lower")
 
@@ -151,52 +158,62 @@ def _replaceable(node: LossNode) -> dict[str, lsl.Node]:
 def _by_variable(
     node: LossNode, known: Mapping[str, lsl.Node], newdata: Any, answers_in_frame: bool
 ) -> dict[str, Any]:
+    """Values by variable name, from any of the forms in which users write rows."""
     variables = {name: n.var for name, n in known.items() if n.var and n.var.observed}
-    tables = {name: var.info["table"] for name, var in variables.items() if "table" in var.info}
-    columns = {c for t in tables.values() if t is not None for c in as_frame(t, prefix="x")}
-    names, own = column_names(node), key_of(node)
-    newdata = as_pandas(newdata)
-    if isinstance(newdata, pd.Series) and {*map(str, newdata.index)} & {*names, *columns} - {
-        *Labels.numbered(len(names)).names
-    }:
+    own, newdata = key_of(node), as_pandas(newdata)
+    columns = {*column_names(node), *_covariate_columns(variables)}
+    if isinstance(newdata, pd.Series) and {*newdata.index} & columns:
         newdata = newdata.to_frame().T.infer_objects()
     if isinstance(newdata, Mapping):
-        strangers = {str(name) for name in newdata if name != own and name not in known}
-        if not strangers & {*names, *columns}:
+        others = {str(name) for name in newdata if name != own and name not in known}
+        if not others & columns or len(node.observations.site_shape) > 1:
             return dict(newdata)
         one_row = not any(map(pd.api.types.is_list_like, newdata.values()))
         newdata = pd.DataFrame([newdata] if one_row else dict(newdata))
     if isinstance(newdata, Encoded) or not (variables or isinstance(newdata, pd.DataFrame)):
         return {own: newdata}
+    return _from_frame(node, variables, newdata, answers_in_frame)
+
+
+def _covariate_columns(variables: Mapping[str, lsl.Var]) -> set[str]:
+    tables = [var.info.get("table") for var in variables.values()]
+    return {name for table in tables if table is not None for name in as_frame(table, prefix="x")}
+
+
+def _from_frame(
+    node: LossNode, variables: Mapping[str, lsl.Var], table: Any, with_answers: bool
+) -> dict[str, Any]:
+    """The frame for each variable of covariates, and its columns for the others."""
+    tables = {name: var.info["table"] for name, var in variables.items() if "table" in var.info}
     # Beside covariates, columns that have only numbers are theirs.
-    frame = as_frame(newdata, prefix="x" if tables else "")
-    items = [name for name in frame if name in names or (name == own and len(names) == 1)]
-    # Covariates that were fitted as an array have no names, so all other columns are theirs.
-    by_position = frame.drop(columns=items).infer_objects()
-    found: dict[str, Any] = {k: by_position if t is None else frame for k, t in tables.items()}
-    used = {*items, *columns}
+    frame, used = as_frame(table, prefix="x" if tables else ""), _covariate_columns(variables)
+    names, own = column_names(node), key_of(node)
+    wanted = {*names, own} if len(names) == 1 and names[0] not in frame else {*names}
+    items = [name for name in frame if name in wanted - used]
+    found: dict[str, Any] = {}
+    columns = {}
     for name, var in variables.items():
-        if column := next((c for c in (name, var.info.get("column")) if c in frame), None):
-            found[name] = frame[column]
-            used.add(column)
+        spellings = name, name.removeprefix(f"{own}_"), var.info.get("column")
+        if name not in tables and (given := [c for c in spellings if c in frame]):
+            columns[name], found[name] = given[0], frame[given[0]]
+    # Covariates that were fitted as an array have no names, so the other columns are theirs.
+    rest = frame.drop(columns=[*items, *columns.values()]).infer_objects()
+    found |= {name: rest if fitted is None else frame for name, fitted in tables.items()}
     if lacking := sorted(variables.keys() - found.keys()):
         raise ValueError(
             f"`newdata` has the columns {list(frame.columns)}, but the model also needs {lacking}. "
             "Give each variable a column of its name, or pass a dict of values by variable name."
         )
-    named = all(table is not None for table in tables.values())
-    unknown = [name for name in frame if named and name not in used]
+    named = all(fitted is not None for fitted in tables.values())
+    unknown = [name for name in rest if named and name not in used]
     absent = [name for name in names if name not in items]
-    matter = answers_in_frame and len(names) > 1 and not node.energy.independent(node.energy_inputs)
-    if not (found or items) or (unknown and absent and matter):
+    if not (found or items) or (unknown and absent and with_answers and answers_matter(node)):
         raise ValueError(
             f"`newdata` lacks the model's columns {preview(absent)}, and has {preview(unknown)}, "
             "which the model does not know. Check the spelling. To leave a column blank, fill it "
             "with NaN, or drop the unknown ones."
         )
-    if items and (answers_in_frame or not found):
-        found[own] = frame[items]
-    return found
+    return found | {own: frame[items]} if items and (with_answers or not found) else found
 
 
 def _answers(node: LossNode, table: Any) -> tuple[np.ndarray, np.ndarray]:

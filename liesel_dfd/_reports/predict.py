@@ -1,5 +1,6 @@
 """`predict`: each item's distribution or mean, given its row's covariates and other answers."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,8 @@ from .draws import require_results, takes_fit
 from .posterior import tails
 from .posterior_statistics import location
 from .predictor import FEWER, Predictor, Quantity
+
+logger = logging.getLogger(__name__)
 
 
 @takes_fit
@@ -78,6 +81,8 @@ def predict(
     require_results(results, "predict")
     node = loss_node_of(target)
     predictor = Predictor(node, results, newdata, quantity, sites, draws, seed, completions)
+    for name, number in predictor.new.new_groups.items():
+        logger.warning(f"{number} groups of {name!r} were not fitted, and get fresh effects.")
     count = len(predictor.y) * len(predictor.entries)
     require_memory(150.0 * count, f"A table of {count:,} predictions", FEWER)
 

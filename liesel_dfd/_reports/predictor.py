@@ -19,7 +19,7 @@ from .._jax.progress import progress
 from .._model.labels import entry_labels, site_labels
 from .._model.nodes import LossNode
 from .draws import check_sizes
-from .new_rows import NewRows, column_names, levels_of, usual_row
+from .new_rows import NewRows, answers_matter, column_names, levels_of, usual_row
 
 type Quantity = Literal["distribution", "mean"]
 
@@ -149,7 +149,7 @@ class Predictor:
         _, first, position = np.unique(kinds, return_index=True, return_inverse=True)
         if energy.space.keeps_total:
             gaps = np.ones_like(gaps)
-        elif self.layout.sites == 1 or energy.independent(self.node.energy_inputs):
+        elif not answers_matter(self.node):
             gaps = np.zeros_like(gaps)
         # Sums over counts compare values of log q, which may be too large for single precision.
         wide = gaps.any() and (energy.space.endless or energy.space.keeps_total)

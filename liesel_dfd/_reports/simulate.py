@@ -14,7 +14,7 @@ from .._jax.memory import require_memory
 from .._model.graph import is_sampled, upstream
 from .._model.nodes import LossNode, loss_node_of
 from .draws import check_sizes, require_results, takes_fit
-from .new_rows import NewRows, column_names, levels_of
+from .new_rows import NewRows, answers_matter, column_names, levels_of
 
 
 @takes_fit
@@ -75,10 +75,7 @@ def simulate(
     """
     check_sizes(draws=draws, rows=rows, sweeps=sweeps)
     node = loss_node_of(target)
-    regression = node.observations.codes.shape[1] == 1 or node.energy.independent(
-        node.energy_inputs
-    )
-    new = NewRows.read(node, {} if newdata is None else newdata, answers_in_frame=not regression)
+    new = NewRows.read(node, {} if newdata is None else newdata, answers_matter(node))
     if new.gaps is not None and not new.gaps.any() and not node.energy.space.keeps_total:
         raise ValueError(
             "`newdata` gives every answer, so there is nothing to draw. Put NaN in the cells to be "
@@ -159,14 +156,11 @@ def _draw(
     prior_key, key = jax.random.split(as_key(seed))
     samples = _prior_draws(node, prior_key, draws) if samples is None else samples
     varying = new.varying(samples, draws, prior_key)
+    if rows or repeat:
+        _require_room(draws, rows or int(seen.rows.copies.sum()), seen.codes.shape[1])
     template, layout = new.template(varying, rows)
-    count = int(seen.rows.copies.sum()) if repeat else len(template)
-    require_memory(
-        12.0 * draws * count * layout.sites,
-        f"Simulating {draws:,} data sets of {count:,} rows",
-        "Ask for fewer draws at a time.",
-    )
-    source = seen.rows.repeated() if repeat else np.arange(count)
+    source = seen.rows.repeated() if repeat else np.arange(len(template))
+    _require_room(draws, len(source), layout.sites)
 
     def drawn(source: np.ndarray, free: np.ndarray | None) -> np.ndarray:
         def inputs(draw: Any) -> Any:
@@ -183,10 +177,15 @@ def _draw(
         lacking = new.gaps[source].any(1)
         gaps = new.gaps[source[lacking]]
         # Where the answers given have no say, there may be an exact way to draw whole rows.
-        whole = gaps.all() or node.energy.independent(node.energy_inputs)
+        whole = gaps.all() or not answers_matter(node)
         values = drawn(source[lacking], None if whole else gaps)
         y[:, lacking] = np.where(gaps, values, y[:, lacking])
-    return y.reshape(draws, count, *seen.site_shape)
+    return y.reshape(draws, len(source), *seen.site_shape)
+
+
+def _require_room(draws: int, rows: int, sites: int) -> None:
+    job = f"Simulating {draws:,} data sets of {rows:,} rows"
+    require_memory(12.0 * draws * rows * sites, job, "Ask for fewer draws or rows at a time.")
 
 
 def _prior_draws(node: LossNode, key: jax.Array, draws: int) -> dict[str, Any] | None:
