@@ -57,7 +57,7 @@ def test_every_family_against_enumeration(name):
         assert part["mcse"].max() < (0.005 if isinstance(case.space, dfd.Counts) else 1e-9)
 
 
-def test_drawn_completions_leave_the_intervals_as_wide_as_they_are():
+def test_drawn_completions_leave_the_intervals_as_wide_as_they_are(caplog):
     sites, rng = 12, np.random.default_rng(2)
     states = np.indices([2] * sites).reshape(sites, -1).T
     first, second = np.triu_indices(sites, 1)
@@ -77,6 +77,7 @@ def test_drawn_completions_leave_the_intervals_as_wide_as_they_are():
     errors = (table["mean"] - np.mean(exact, 1)) / table["mcse"]
     assert errors.abs().max() < 5 and table["mcse"].between(1e-3, 0.03).all()
     np.testing.assert_allclose(table["sd"], np.std(exact, 1, ddof=1), rtol=0.3)
+    assert "Monte Carlo error is typically" in caplog.text
 
 
 @pytest.fixture(scope="module")

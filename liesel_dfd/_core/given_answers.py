@@ -26,7 +26,7 @@ from .spaces import Ordinal, Space
 
 # Completions are drawn at this many of the posterior draws, and with up to so many sets of cells.
 _ANCHORS, _VARIANTS = 16, 32
-_FEWEST_DRAWN, _MOST_DRAWN = 2**9, 2**12
+_FEWEST_DRAWN, _MOST_DRAWN, _MOST_LISTED = 2**9, 2**12, 2**15
 # One drawn completion is worth the cost of this many listed ones: of levels, and of counts.
 _RATHER_LIST, _RATHER_LIST_COUNTS = 2, 8
 # A list of counts is too short if its ends have more than this weight.
@@ -97,8 +97,8 @@ class GivenAnswers:
         ratio = _RATHER_LIST if levelled else _RATHER_LIST_COUNTS
         many = max(int(np.count_nonzero(counts > ratio * _FEWEST_DRAWN)), 1)
         share = _SHARED_WORK // (many * self.conditionals.size * ratio)
-        drawn = min(max(share, _FEWEST_DRAWN), _MOST_DRAWN)
-        return ratio * drawn, drawn
+        share = max(share, _FEWEST_DRAWN)
+        return min(ratio * share, _MOST_LISTED), min(share, _MOST_DRAWN)
 
     @property
     def _listed_space(self) -> Space:

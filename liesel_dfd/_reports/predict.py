@@ -17,6 +17,9 @@ from .predictor import FEWER, Predictor, Quantity
 
 logger = logging.getLogger(__name__)
 
+# A Monte Carlo error of this many posterior sds takes 3 points off an interval's coverage of 95%.
+_ROUGH = 0.5
+
 
 @takes_fit
 def predict(
@@ -93,4 +96,16 @@ def predict(
         }
 
     table = predictor.summarised(columns) | {"observed": predictor.observed()}
+    _warn_if_rough(table["mcse"], table["sd"])
     return pd.DataFrame({name: column.ravel() for name, column in table.items()}, predictor.index())
+
+
+def _warn_if_rough(error: np.ndarray, sd: np.ndarray) -> None:
+    if (drawn := (error > 0) & (sd > 0)).any() and (
+        ratio := np.median(error[drawn] / sd[drawn])
+    ) > _ROUGH:
+        logger.warning(
+            f"In {drawn.any(1).sum():,} rows with many blanks, the Monte Carlo error is typically "
+            f"{ratio:.1f} posterior sds, by which their intervals may be shifted. See the column "
+            "`mcse`: four times the `completions` halves it."
+        )
