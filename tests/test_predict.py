@@ -38,7 +38,7 @@ def blanked(case, y, rng):
     return np.where((rng.random(y.shape) < share) & (case.total is None), np.nan, y)
 
 
-@pytest.mark.parametrize("name", slow_except(CASES, "ordinal_mrf", "hypergeometric"))
+@pytest.mark.parametrize("name", slow_except(CASES, "ordinal_mrf"))
 def test_every_family_against_enumeration(name):
     case, rng = CASES[name], np.random.default_rng(1)
     model, y, draws, inputs = case_model(case, rng, 3)
@@ -154,6 +154,7 @@ def test_what_has_no_meaning_is_refused():
         dfd.impute(model, {"coupling": [1.0]}, seed=1)
 
 
+@pytest.mark.slow
 def test_imputations_follow_the_cells_probabilities(survey):
     model, frame, values = survey
     tables = dfd.impute(model, values, seed=1, draws=500)
@@ -265,7 +266,7 @@ def test_a_new_group_gets_the_spread_of_the_groups():
     ward = pd.Series(["a", "b", "a"], name="ward")
     model = lsl.Model([dfd.response(dfd.CMP(), [0, 3, 1], random_intercept=ward)])
     values = {"intercept": 1.0, "group_effects": [0.5, -0.5], "group_sd": 0.4, "dispersion": 1.0}
-    table = dfd.predict(model, values, pd.DataFrame({"random_intercept": ["b", "new"]}), draws=4000)
+    table = dfd.predict(model, values, pd.DataFrame({"ward": ["b", "new"]}), draws=4000)
     exact = [[np.exp(0.5)] * 3, np.exp(1 + np.array([0.08, -1.96 * 0.4, 1.96 * 0.4]))]
     np.testing.assert_allclose(table[["mean", "lower", "upper"]], exact, rtol=0.08)
 
@@ -305,3 +306,23 @@ def test_cross_validation_gives_no_credit_for_noise():
     table = dfd.predictability(dfd.response(dfd.Ising(), y), folds=3)
     assert (table["predictability"][:2] > 0.6).all() and table["r_squared"][2:].mean() < 0
     assert (table["answers"] == 60).all()
+
+
+@pytest.mark.slow
+def test_each_group_is_predicted_by_its_own_network():
+    rng = np.random.default_rng(8)
+    frame = pd.DataFrame(rng.integers(0, 2, (60, 2)), columns=["a", "b"])
+    sex = pd.Series(["f", "m"] * 30, name="sex")
+    fit = dfd.fit(
+        dfd.response(
+            dfd.Ising(), frame.assign(b=frame.a ^ (sex == "m") ^ (frame.index < 6)), by=sex
+        ),
+        seed=1,
+    )
+    new = pd.DataFrame({"sex": ["m", "f", "f"], "a": [1, 1, 0]})
+    found = dfd.predict(fit, new, quantity="mean", sites="b")["mean"].to_numpy()
+    assert (np.abs(found - [0.1, 0.9, 0.1]) < 0.3).all()
+    scores = dfd.predictability(fit, frame.assign(b=frame.a, sex=sex))["accuracy"]
+    assert scores.to_dict() == {("f", "a"): 1, ("f", "b"): 1, ("m", "a"): 0, ("m", "b"): 0}
+    with pytest.raises(ValueError, match="no group 'x'"):
+        dfd.predict(fit, new.assign(sex="x"))
