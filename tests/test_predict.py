@@ -323,6 +323,13 @@ def test_each_group_is_predicted_by_its_own_network():
     found = dfd.predict(fit, new, quantity="mean", sites="b")["mean"].to_numpy()
     assert (np.abs(found - [0.1, 0.9, 0.1]) < 0.3).all()
     scores = dfd.predictability(fit, frame.assign(b=frame.a, sex=sex))["accuracy"]
-    assert scores.to_dict() == {("f", "a"): 1, ("f", "b"): 1, ("m", "a"): 0, ("m", "b"): 0}
+    assert scores.round(9).to_dict() == {("f", "a"): 1, ("f", "b"): 1, ("m", "a"): 0, ("m", "b"): 0}
     with pytest.raises(ValueError, match="no group 'x'"):
         dfd.predict(fit, new.assign(sex="x"))
+
+
+def test_a_column_does_not_pass_for_the_groups_that_were_cut_from_it():
+    frame = pd.DataFrame({"visits": [0, 3, 1, 2], "district": [1, 2, 1, 3]})
+    model = lsl.Model([dfd.response(dfd.CMP(), frame.visits, by=frame.district > 1)])
+    with pytest.raises(ValueError, match=r"also needs \['by'\]"):
+        dfd.predict(model, {"dispersion": 1.0}, frame[:1])

@@ -11,6 +11,7 @@ import pandas as pd
 from jax.experimental import checkify
 
 from .._core.energy import Inputs, Layout
+from .._core.grouped import BY
 from .._core.spaces import Labels
 from .._data.alignment import Alignment
 from .._data.answers import SiteLevels, read_answers, site_levels
@@ -193,7 +194,7 @@ def _from_frame(
     found: dict[str, Any] = {}
     columns = {}
     for name, var in variables.items():
-        spellings = name, name.removeprefix(f"{own}_"), var.info.get("column")
+        spellings = name, name.removeprefix(f"{own}_"), _own_column(var, frame)
         if name not in tables and (given := [c for c in spellings if c in frame]):
             columns[name], found[name] = given[0], frame[given[0]]
     # Covariates that were fitted as an array have no names, so the other columns are theirs.
@@ -214,6 +215,15 @@ def _from_frame(
             "with NaN, or drop the unknown ones."
         )
     return found | {own: frame[items]} if items and (with_answers or not found) else found
+
+
+def _own_column(groups: lsl.Var, frame: pd.DataFrame) -> str | None:
+    """The column that group labels came from. `age > 40` keeps the name, but not the meaning."""
+    name, labels = groups.info.get("column"), groups.info.get(BY, groups.info.get("groups", ()))
+    logical = pd.api.types.infer_dtype(list(labels)) == "boolean"
+    if name not in frame or logical != (pd.api.types.infer_dtype(frame[name]) == "boolean"):
+        return None
+    return name
 
 
 def _answers(node: LossNode, table: Any) -> tuple[np.ndarray, np.ndarray]:
