@@ -253,7 +253,9 @@ def graph_of(
         columns, name = columns | {"weight": draws.mean((1, 2)), "signed": signed}, "weight"
     first, second = np.array(labels.names, object)[pairs.T]
     index = pd.Index(family.edge_labels(labels), name="edge")
-    table = pd.DataFrame({"site_1": first, "site_2": second, **columns}, index)
+    # pandas prints only the outer columns of a wide table, so the estimates come first.
+    estimates = {key: columns[key] for key in ("mean", "sd", "lower", "upper")}
+    table = pd.DataFrame({**estimates, "site_1": first, "site_2": second, **columns}, index)
     return Graph(labels.names, pairs, table, name, draws, signed)
 
 
