@@ -48,7 +48,7 @@ def measure_columns(graph: Graph, measure: str, communities: Communities, level:
     """The posterior of a measure at each site, and its value in the network that is drawn."""
     draws = measure_draws(graph, measure, communities)
     columns = location(draws, level) | convergence(draws)
-    if measure.endswith("strength") and "inclusion" not in graph.table:
+    if measure.endswith("strength") and "bayes_factor" not in graph.table:
         # Where no draw of an edge is zero, each absent edge adds the size of its noise, and the
         # central interval lies above the truth. So the lower limit counts only the edges that
         # exclude zero by Bonferroni's rule over those of a site.

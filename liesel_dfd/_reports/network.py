@@ -19,8 +19,7 @@ def network_of(
     diagnose: bool = False,
 ) -> Graph:
     """The graph, with weights that are positive where two sites go together."""
-    chosen: dict[str, Any] = {} if group is None else {"group": group}
-    graph = graph_of(target, results, level, diagnose, **chosen)
+    graph = graph_of(target, results, level, diagnose, group=group)
     if graph.input_name == "repulsion":
         return graph._replace(draws=-graph.draws, input_name="association (−repulsion)")
     return graph

@@ -2,7 +2,8 @@
 
 import itertools
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import liesel.model as lsl
@@ -19,7 +20,8 @@ from . import style
 from .style import AS_TYPED, Axes
 
 # Points along a curve. Each point of a network's curve is a sum over all answers.
-_POINTS, _NETWORK_POINTS = 60, 12
+_POINTS, _NETWORK_POINTS = 60, 9
+_DRAWS, _NETWORK_DRAWS = 1000, 200
 _MOST_CURVES = 7
 _DASHES = ("-", "--", "-.", ":")
 
@@ -34,6 +36,7 @@ def plot_effect(
     sites: str | Iterable[str] | None = None,
     group: Any = None,
     level: float = 0.95,
+    completions: int = 4096,
     seed: Any = 0,
     ax: Axes | None = None,
 ) -> Axes:
@@ -45,8 +48,8 @@ def plot_effect(
 
     Parameters
     ----------
-    target, results, level, seed
-        As in `predict`.
+    target, results, level, completions, seed
+        As in `predict`. More completions give smoother curves for a large network.
     covariate
         The name of a column of the covariates, unless there is only one.
     at
@@ -78,11 +81,14 @@ def plot_effect(
         )
     covariate = others[0] if covariate is None else str(covariate)
     column = grid.column(covariate, "covariate")
-    values = _values(node, grid, covariate, at, group)
+    alone = node.observations.codes.shape[1] == 1 or node.energy.independent(node.energy_inputs)
+    values = _values(node, grid, covariate, at, group, _POINTS if alone else _NETWORK_POINTS)
     x = values[covariate]
     assert node.model is not None
     draws = grid.without_random_effects(posterior_of(results, node.model))
-    names, means, what = _means(node, draws, grid.newdata(values), sites, seed)
+    sizes: Any = {"draws": _DRAWS if alone else _NETWORK_DRAWS, "completions": completions}
+    predictor = partial(Predictor, node, draws, grid.newdata(values), seed=seed, **sizes)
+    names, means, what = _means(node, predictor, sites)
     # Axes: entry, setting of the other covariates, point, draw.
     means = means.reshape(-1, len(x), *means.shape[1:]).transpose(2, 0, 1, 3)
     settings = _settings({name: own for name, own in values.items() if name != covariate})
@@ -140,7 +146,7 @@ def _draw_curves(
 
 
 def _values(
-    node: LossNode, grid: CovariateGrid, covariate: str, at: Any, group: Any
+    node: LossNode, grid: CovariateGrid, covariate: str, at: Any, group: Any, points: int
 ) -> dict[str, list[Any]]:
     """The values that each column takes, with `covariate` last."""
     if not isinstance(at, Mapping | None):
@@ -148,10 +154,9 @@ def _values(
     if group is not None and grid.by is None:
         raise ValueError(f"`group` needs a model with `by`, which {node.title} does not have.")
     values = {name: [grid.typical(name)] for name in grid.columns if name != covariate}
-    alone = node.observations.codes.shape[1] == 1 or node.energy.independent(node.energy_inputs)
     for name in filter(None, (grid.by, covariate)):
         values.pop(name, None)
-        values[name] = values_of(grid.columns[name], _POINTS if alone else _NETWORK_POINTS)
+        values[name] = values_of(grid.columns[name], points)
     for name, given in {**(at or {}), **({} if group is None else {grid.by: group})}.items():
         grid.column(name, "at")
         values[str(name)] = list(given) if np.ndim(given) else [given]
@@ -174,21 +179,21 @@ def _text(value: Any) -> str:
 
 
 def _means(
-    node: LossNode, draws: Any, newdata: Any, sites: Any, seed: Any
+    node: LossNode, predictor: Callable[..., Predictor], sites: Any
 ) -> tuple[list[str], np.ndarray, str]:
     """The names of what has a curve; its draws, (rows, entries, draws); and what those are."""
     every = np.array(site_labels(node).names, object)
     unordered = node.energy.space.unordered_sites(len(every))
     if not unordered.any():
-        one = Predictor(node, draws, newdata, "mean", sites, seed=seed)
+        one = predictor("mean", sites)
         return list(one.entries["site"]), one.draws(), "Mean"
-    levels = Predictor(node, draws, newdata, "distribution", sites, seed=seed)
+    levels = predictor("distribution", sites)
     chosen, names, parts = levels.sites, [], []
     if len(some := every[chosen[~levels.unordered()]]):
-        parts.append(Predictor(node, draws, newdata, "mean", some, seed=seed).draws())
+        parts.append(predictor("mean", some).draws())
         names += list(some)
     if len(labelled := every[chosen[levels.unordered()]]):
-        levels = Predictor(node, draws, newdata, "distribution", labelled, seed=seed)
+        levels = predictor("distribution", labelled)
         parts.append(levels.draws())
         names += [
             f"{site} = {label}" for site, label in levels.entries[["site", "level"]].to_numpy()

@@ -77,8 +77,7 @@ def plot_couplings(
     >>> ax.images[0].get_array()[0].tolist()
     [None, 0.5, 0.5]
     """
-    chosen: dict[str, Any] = {} if group is None else {"group": group}
-    graph = graph_of(target, results, level, False, **chosen)
+    graph = graph_of(target, results, level, diagnose=False, group=group)
     sets, mean = communities_of(communities, graph.sites), mean_weights(graph)
     order = np.ix_(sets.order(), sets.order())
     ax = _matrix_axes(graph, ax, beside=1)
@@ -148,6 +147,11 @@ def plot_evidence(
     if shown is None and positions is not None:
         raise ValueError("A matrix has no `positions`. Pass network='present' with them, say.")
     graph = network_of(target, results, 0.95, group)
+    if "bayes_factor" not in graph.table and group is not None:
+        raise ValueError(
+            "A group's own edges have no Bayes factors: each is a shared effect plus a difference. "
+            "Leave out `group` for the evidence on shared edges, and see dfd.differences."
+        )
     if "bayes_factor" not in graph.table:
         raise ValueError(
             "These edges have no inclusion Bayes factors, without which absence cannot be told "

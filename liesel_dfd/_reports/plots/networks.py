@@ -21,8 +21,10 @@ DASHED, DOTTED = (4.0, 1.6), (1.2, 1.4)
 
 
 def selection_rule(graph: Graph, level: float) -> str:
-    if "inclusion" in graph.table:
+    if "bayes_factor" in graph.table:
         return "inclusion probability ≥ 0.5"
+    if "inclusion" in graph.table:
+        return f"included, and {style.percent(level)} interval excludes 0"
     return f"{style.percent(level)} interval excludes 0"
 
 
