@@ -1,5 +1,7 @@
 """The kind and the levels of a column that shares no scale with the others."""
 
+import re
+
 import numpy as np
 
 from .columns import Column, check_not_mixed, preview
@@ -25,6 +27,7 @@ def kind_by_type(column: Column) -> Kind:
         return "categorical"
     numbers = _finite_numbers(column)
     check_no_answer_codes([column], f"declare the kind of {column.name!r}")
+    _check_no_negative_code(column, numbers)
     if np.any(numbers % 1):
         return "continuous"
     if len(_evenly_spaced(numbers)) <= _LONGEST_SCALE:
@@ -36,6 +39,16 @@ def kind_by_type(column: Column) -> Kind:
             "make it an ordered pandas categorical."
         )
     return "continuous"
+
+
+def _check_no_negative_code(column: Column, numbers: np.ndarray) -> None:
+    lowest, rest = np.sort(numbers)[:2]
+    if (lowest == -1 and rest > 0) or (re.fullmatch(r"-9+", f"{lowest:.15g}") and rest >= 0):
+        raise ValueError(
+            f"{column.where(lowest)}, which looks like a code for a missing value: other values "
+            f"start at {rest:g}. Replace it with NaN or, if it is real, declare the kind of "
+            f"{column.name!r}."
+        )
 
 
 def own_levels(column: Column, kind: Kind) -> Levels:

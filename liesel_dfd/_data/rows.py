@@ -64,6 +64,18 @@ def rows_by_position(
     return None if count is None else describe_rows(count, None, lambda v, _: v, **given)
 
 
+def check_not_among(data: Any, options: Mapping[str, Any]) -> None:
+    """Refuse a table that still holds the column of an option, which would pass for an item."""
+    if not isinstance(data, pd.DataFrame) or data.shape[1] < 2:
+        return
+    for option, column in options.items():
+        if isinstance(column, pd.Series) and column.equals(data.get(column.name)):
+            raise ValueError(
+                f"Column {column.name!r} is both `{option}` and one of the responses. Leave it out "
+                f"of the data with drop(columns={column.name!r})."
+            )
+
+
 def require_enough(rows: Rows) -> None:
     """Refuse rows of which none counts, or that lie in too few clusters."""
     used = rows.counted > 0

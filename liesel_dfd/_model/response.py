@@ -14,7 +14,7 @@ from .._data.encode import Encoded, encode_table
 from .._data.groups import read_groups, ungrouped
 from .._data.levels import check_scales_are_used, shown_labels
 from .._data.observations import Missing, as_numbers, checked_missing, labels_of, observe
-from .._data.rows import describe_rows, one_column, rows_with_gaps, unlabelled
+from .._data.rows import check_not_among, describe_rows, one_column, rows_with_gaps, unlabelled
 from .._families.base import Family
 from .._jax.progress import progress
 from .default_differences import with_differences
@@ -148,6 +148,7 @@ def response(
     family = family if space is None else family.on(space)
     if isinstance(data, Encoded) and missing == "raise" and np.isnan(data.values).any():
         missing = "impute"
+    check_not_among(data, {"weights": weights, "frequencies": frequencies, "cluster": cluster})
     family, y, labels, data = _read(family, data, checked_missing(missing), frequencies is not None)
     observe(y, family, labels, missing=missing)
     designs = _designs(family, y.shape[1:], covariates, formula, inputs)
@@ -159,7 +160,8 @@ def response(
     unused = _unused_rows(y, align, missing, missing_covariates, tables, columns)
     if unused.any():
         align.used, y = np.flatnonzero(~unused), y[~unused]
-    y = y.astype(np.int32) if unused.any() and np.all(y % 1 == 0) else y
+    if unused.any() and not family.space.continuous and np.all(y % 1 == 0):
+        y = y.astype(np.int32)
     rows = describe_rows(len(y), align.own_labels, align, weights, frequencies, cluster)
     seen = observe(y, family, labels, rows, missing)
     codes, typical = seen.codes, rows.repeated(max(_ROWS_FOR_PRIORS, len(y)))

@@ -122,7 +122,7 @@ def _group_table(
     moving = (k for k, source in node.energy_inputs.items() if posterior.sources(source))
     known = sorted({name.removesuffix(BY_GROUP) for name in moving} - per_row)
     for name in chosen_inputs(variables, known):
-        draws = posterior.input_draws(node, name, code)
+        draws = node.family.identified(name, posterior.input_draws(node, name, code))
         axes = node.family.input_labels(name, draws.shape[2:], site_labels(node))
         columns = posterior_columns(by_entry(draws), level, True, posterior, None)
         tables[name] = pd.DataFrame(columns, entry_labels(draws.shape[2:], axes))
