@@ -141,3 +141,14 @@ def test_refusals(formula, message):
 def test_new_rows_that_the_design_does_not_reach(formula, new, message):
     with pytest.raises(ValueError, match=message):
         design_like(TABLE, new, formula)
+
+
+def test_terms_that_would_silently_mean_something_else_are_refused():
+    table = {"x": np.arange(9.0), "smokes": ["yes", "no", "no"] * 3, "arm": [*"aaabbbccc"]}
+    for formula in ("I((smokes == 'yes') | (x > 4))", "I(arm.isin(['a', 'B']))"):
+        with pytest.raises(ValueError, match="no column there has that label"):
+            design_matrix(table, formula)
+    with pytest.raises(ValueError, match=r"Use I\(x\*\*2\)"):
+        design_matrix(table, "x + x**2")
+    matrix, _ = design_matrix(table, "I((arm == 'b') * x**2) + (x + smokes)**2")
+    assert matrix[:, 0].tolist() == [0, 0, 0, 9, 16, 25, 0, 0, 0]

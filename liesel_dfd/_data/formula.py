@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class Terms:
             raise TypeError(f'`formula` must be text such as "age * sex", but got {formula!r}.')
         if re.search(r"\(\s*[01]\b[^()]*\|", formula):
             raise self._refusal("has a random effect. Pass its labels as `random_intercept`")
+        if power := _bare_power(formula):
+            raise self._refusal(f"has {power}, which crosses a column with itself. Use I(x**2)")
         with self._explained("cannot be read"):
             terms = Formula(formula, _context={"__formulaic_variables_available__": available})
         if not isinstance(terms, SimpleFormula):
@@ -79,6 +82,7 @@ class Terms:
         from formulaic import ModelSpec
 
         self._check_size(table)
+        self._check_compared_labels(table)
         spec = ModelSpec(self._terms, output="numpy", na_action="ignore")
         with self._explained("cannot be evaluated"):
             if rows is not None:
@@ -105,6 +109,18 @@ class Terms:
                 raise self._refusal(
                     f"makes {size:,} columns of {len(table):,} rows from {str(term)!r}, which is "
                     f"over the limit of {MAX_CELLS:,} cells. Merge levels, or drop the term"
+                )
+
+    def _check_compared_labels(self, table: pd.DataFrame) -> None:
+        """Columns are read before terms are, so a comparison with other text would never hold."""
+        factors = (factor for term in self._terms for factor in term.factors)
+        for code in (factor.expr for factor in factors if factor.eval_method.value == "python"):
+            labelled = table.filter(items=_names_in(code)).select_dtypes("category")
+            known = {label for _, column in labelled.items() for label in column.cat.categories}
+            if unknown := sorted(_compared_texts(code) - known):
+                raise self._refusal(
+                    f"compares with {unknown[0]!r} in {code}, but no column there has that label. "
+                    "Yes and no are read as 1 and 0, and numbers in text as numbers"
                 )
 
     @contextmanager
@@ -135,10 +151,33 @@ def _transforms() -> dict[str, Any]:
     return {name: wraps(f)(partial(f, constraints="center")) for name, f in splines.items()}
 
 
+def _bare_power(formula: str) -> str:
+    """A power of one name outside all brackets, which formulas read as the name alone."""
+    while (outer := re.sub(r"\([^()]*\)|\{[^{}]*\}|`[^`]*`", "#", formula)) != formula:
+        formula = outer
+    found = re.search(r"\w+\s*(\*\*|\^)\s*\d+", formula)
+    return found[0] if found else ""
+
+
+def _nodes_of(code: str) -> list[ast.AST]:
+    return list(ast.walk(ast.parse(re.sub(r"`([^`]*)`", lambda match: f"Q({match[1]!r})", code))))
+
+
+def _compared_texts(code: str) -> set[str]:
+    """The texts on either side of == or !=, or listed in isin()."""
+    sides: list[ast.expr] = []
+    for node in _nodes_of(code):
+        if isinstance(node, ast.Compare):
+            pairs = zip(node.ops, pairwise([node.left, *node.comparators]), strict=True)
+            sides += [s for op, pair in pairs if isinstance(op, ast.Eq | ast.NotEq) for s in pair]
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "isin":
+            sides += [entry for listed in node.args for entry in getattr(listed, "elts", [])]
+    return {s.value for s in sides if isinstance(s, ast.Constant) and isinstance(s.value, str)}
+
+
 def _names_in(code: str) -> set[str]:
     """The values that Python code reads. formulaic's own list misses those under bs() or poly()."""
-    quoted = re.sub(r"`([^`]*)`", lambda match: f"Q({match[1]!r})", code)
-    nodes = list(ast.walk(ast.parse(quoted)))
+    nodes = _nodes_of(code)
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     names = set(nodes) - {call.func for call in calls}
     texts = [arg for call in calls if ast.unparse(call.func) == "Q" for arg in call.args]
