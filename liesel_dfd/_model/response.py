@@ -202,11 +202,13 @@ def _designs(
         table, text = (inputs.pop(stem + part, None) for part in ("covariates", "formula"))
         designs[stem] = covariates if table is None and text is not None else table, text
     for stem, (table, text) in designs.items():
-        if isinstance(table, str) or (table is None and text is not None):
+        if isinstance(table, str):
             raise TypeError(
-                f'`{stem}covariates` must be a table such as frame[["age"]], but got {table!r}. '
-                f"Terms over its columns go to `{stem}formula`."
+                f'`{stem}covariates` is the text {table!r}. Pass a table such as frame[["age"]]; '
+                f"terms over its columns go to `{stem}formula`."
             )
+        if table is None and text is not None:
+            raise TypeError(f"`{stem}formula` needs a table of its columns as `covariates`.")
     return {stem: design for stem, design in designs.items() if design[0] is not None}
 
 
