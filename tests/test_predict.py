@@ -1,5 +1,6 @@
 """`predict`, `impute` and `simulate` given answers, against enumeration and closed forms."""
 
+import jax
 import liesel.model as lsl
 import numpy as np
 import pandas as pd
@@ -333,3 +334,38 @@ def test_a_column_does_not_pass_for_the_groups_that_were_cut_from_it():
     model = lsl.Model([dfd.response(dfd.CMP(), frame.visits, by=frame.district > 1)])
     with pytest.raises(ValueError, match=r"also needs \['by'\]"):
         dfd.predict(model, {"dispersion": 1.0}, frame[:1])
+
+
+@pytest.mark.slow
+def test_a_mixed_network_against_quadrature():
+    rng, labels = np.random.default_rng(9), ["north", "south", "west"]
+    frame = pd.DataFrame({"site": rng.choice(labels, 50), "age": rng.normal(50, 10, 50)})
+    frame["grams"] = rng.normal(3000, 400, 50)
+    model = lsl.Model([dfd.response(dfd.MixedMRF(), frame)])
+    values = {"coupling": rng.normal(0, 0.4, 7), "field": rng.normal(0, 0.3, 5)}
+    node, z = model.vars["y"].dist_node, np.linspace(-8, 8, 161)
+    axes = [np.arange(3), 50 + 10 * z, 3000 + 400 * z]
+    states = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
+    inputs = node.input_values(values)
+    log_q = jax.vmap(lambda y: node.energy.log_q(y, **inputs))(states.reshape(-1, 3))
+    joint = special.softmax(np.float64(log_q)).reshape(states.shape[:-1])
+
+    places = [(1, 90, 75), (None, 90, 75), (2, None, 70), (None, None, 85)]
+    shown = [labels, *axes[1:]]
+    new = [[None if at is None else shown[g][at] for g, at in enumerate(row)] for row in places]
+    new = pd.DataFrame(new, columns=frame.columns)
+    table = dfd.predict(model, values, new)
+    for (row, name), part in table.groupby(["row", "site"]):
+        site = frame.columns.get_loc(name)
+        given = [
+            slice(None) if at is None or g == site else [at] for g, at in enumerate(places[row])
+        ]
+        weights = np.moveaxis(joint[given[0]][:, given[1]][..., given[2]], site, 0).sum((1, 2))
+        exact = weights = weights / weights.sum()
+        if site:
+            mean = weights @ axes[site]
+            exact = [mean, np.sqrt(weights @ (axes[site] - mean) ** 2)]
+        assert (np.abs(part["mean"] - exact) < 1e-3 * np.abs(exact) + 5 * part["mcse"]).all()
+        assert (part["mcse"] < 0.05 * np.abs(exact)).all()
+    ages = dfd.impute(model, values, pd.concat([new[2:3]] * 4000), seed=1, draws=1)[0]["age"]
+    np.testing.assert_allclose([ages.mean(), ages.std()], table.loc[(2, "age"), "mean"], rtol=0.06)
