@@ -71,12 +71,18 @@ def study(method, sets=200, rows=500, variant="plain"):
         error = np.sqrt(np.diag(covariance))[:count]
         covered = (lower < truth[:count]) & (truth[:count] < upper)
         results.append([covered, abs(estimate - exact[:count]) / error, (upper - lower) / error])
+        if len(results) % 20 == 0 or len(results) == int(sets):
+            report(f"{method}, {variant}, {len(results)} sets of {rows} rows", results)
+
+
+def report(title, results):
     covered, distance, width = np.swapaxes(results, 0, 1)
     print(
-        f"{method}, {variant}, {sets} sets of {rows} rows: coverage {covered.mean():.3f}, lowest "
+        f"{title}: coverage {covered.mean():.3f}, lowest "
         f"{covered.mean(0).min():.3f}; from exact ML on complete data, in its SEs: median "
         f"{np.median(distance):.2f}, largest {distance.max():.2f}; width over its width "
-        f"{np.median(width) / 3.92:.2f}"
+        f"{np.median(width) / 3.92:.2f}",
+        flush=True,
     )
 
 
