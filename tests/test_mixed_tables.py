@@ -33,3 +33,14 @@ def test_a_group_s_fields_are_centred_over_labels():
     draws = {name: RNG.normal(size=(2, 50, 4)) for name in ("field", "field_difference")}
     table = dfd.summary(model, draws, variables="field", group=0)
     assert table["mean"][:3].sum() == pytest.approx(0, abs=1e-5)
+
+
+def test_frequencies_give_the_z_scores_of_repeated_rows():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"size": rng.normal(size=30), "ill": rng.random(30) < 0.5})
+    copies = rng.integers(0, 9, 30)
+    tallied = dfd.response(dfd.MixedMRF(), table, frequencies=copies).dist_node.energy.space
+    repeated = np.repeat(table["size"].to_numpy(), copies)
+    assert (tallied.centres[0], tallied.scales[0]) == pytest.approx(
+        (repeated.mean(), repeated.std())
+    )

@@ -121,9 +121,9 @@ def test_the_scalar_rule_resamples_clusters():
 
 
 def test_folds_keep_clusters_whole_and_hold_each_copy_once():
-    cluster, copies = np.arange(60) % 7, np.arange(60) % 4
+    cluster, copies = np.arange(60) % 9, np.arange(60) % 4
     held = np.array(list(_split(Rows(60, frequencies=copies, cluster=cluster), 3, 0)))
-    assert all(np.count_nonzero(held[:, cluster == k].sum(1)) == 1 for k in range(7))
+    assert all(np.count_nonzero(held[:, cluster == k].sum(1)) == 1 for k in range(9))
     for rows in (Rows(60, cluster=cluster), *(Rows(60, None, copies * k) for k in (1, 10**6))):
         np.testing.assert_array_equal(sum(_split(rows, 3, 0)), rows.copies)
 

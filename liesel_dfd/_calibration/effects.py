@@ -103,8 +103,7 @@ def effects_of(node: LossNode, cut: Cut, groups: list[str]) -> list[Effect]:
 
     Priors that shrink each entry by itself, such as the horseshoe, are left to the sampler.
     """
-    seen = node.observations
-    layout = node.layout(seen.shape, seen.integer, node.input_values())
+    layout = node.own_layout()
     if not layout.per_row - {BY} and len(layout.site_shape) < 2:
         # All rows inform every entry, as they do for coins or couplings.
         return []

@@ -100,7 +100,7 @@ def redrawn(filled: Completions, node: LossNode, inputs: Inputs, key: jax.Array)
     if not filled.drawn.any():
         return filled
     seen, inputs = node.observations, dict(inputs)
-    layout, gaps = node.layout(seen.shape, seen.integer, inputs), seen.gaps
+    layout, gaps = node.own_layout(inputs), seen.gaps
     assert gaps is not None
 
     def draw(key: jax.Array, inputs: Inputs) -> jax.Array:
@@ -113,7 +113,9 @@ def _draws(gaps: np.ndarray, copies: np.ndarray) -> np.ndarray:
     share = np.max(copies @ gaps) / copies.sum()
     needed = np.clip(np.ceil(_DRAWS_PER_SHARE * share), _FEWEST_DRAWS, _MOST_DRAWS)
     cheap = min(_CHEAP_CELLS // (copies @ gaps.any(1) * gaps.shape[1]), _CHEAP_DRAWS)
-    return np.minimum(max(needed, cheap) * np.maximum(copies, 1), _MOST_DRAWS_OF_COPIES)
+    draws = np.minimum(max(needed, cheap) * np.maximum(copies, 1), _MOST_DRAWS_OF_COPIES)
+    # The copies of a row share its draws, so J holds their error only if they are many more.
+    return np.maximum(draws, _FEWEST_DRAWS * copies)
 
 
 def _expect_and_minimise(

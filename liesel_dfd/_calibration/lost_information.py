@@ -68,7 +68,7 @@ def untold_combinations(surface: Surface, x: np.ndarray) -> np.ndarray:
     seen = node.observations
     if seen.gaps is None or layout.sites > _MOST_PAIRED_SITES or len(layout.site_shape) > 1:
         return nothing
-    group = getattr(node, "row_groups", None)
+    group = seen.rows.group
     group = np.where(seen.rows.mass() > 0, 0 if group is None else group, -1)
     members = [group == code for code in np.unique(group[group >= 0])]
     shown = [np.float32(~seen.gaps[rows]) for rows in members]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.arrays import AnyArray
+from .._jax.memory import require_memory
 from .energy import Energy, Inputs, Layout
 from .simulator import Simulator
 from .spaces import Space
@@ -52,6 +53,8 @@ class Completions:
         sizes, states = _sizes(space, gaps), possible_completions(space, gaps)
         listed = states <= _RATHER_LIST * np.asarray(draws)
         count = np.where(listed, states, draws).astype(int)
+        job = f"Filling the missing cells in {count.sum():,} ways"
+        require_memory(48.0 * count.sum() * y.shape[1], job, "Use a sample of the rows.")
         source = np.repeat(np.arange(len(y)), count)
         number = np.arange(len(source)) - np.repeat(count.cumsum() - count, count)
         filled = y.astype(np.promote_types(y.dtype, np.int32) if y.dtype.kind != "f" else y.dtype)

@@ -103,6 +103,12 @@ def _are_keys(own: pd.Index, wanted: pd.Index) -> bool:
 def aligned_input(value: Any, what: str, names: Sequence[str], align: Alignment) -> Any:
     """A fixed input that is a table, with its labelled axes in the data's order."""
     table = as_pandas(value)
+    if (
+        isinstance(table, np.ndarray)
+        and table.ndim == 2
+        and len(table) == align.total != len(names)
+    ):
+        return align(table, f"`{what}`")
     if not isinstance(table, pd.DataFrame | pd.Series):
         return value
     by_site = [sorted(map(str, axis)) == sorted(names) for axis in table.axes]

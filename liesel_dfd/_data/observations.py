@@ -53,6 +53,11 @@ class Observations:
         return self.given_rows or Rows(len(self.codes))
 
     @property
+    def with_gaps(self) -> np.ndarray:
+        """The codes, with NaN in the missing cells."""
+        return self.codes if self.gaps is None else np.where(self.gaps, np.nan, self.codes)
+
+    @property
     def incomplete(self) -> np.ndarray:
         """The numbers of the rows that have a weight and cells to be imputed."""
         lacking = False if self.gaps is None else self.gaps.any(1)

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._calibration.calibrate import calibrate_nodes
 from .._core.rows import Rows
+from .._data.rows import FEWEST_CLUSTERS
 from .._jax.progress import progress
 from .._model.graph import is_sampled, key_of, upstream
 from .._model.nodes import LossNode
@@ -48,6 +49,11 @@ def _split(rows: Rows, folds: int, seed: int) -> Iterator[np.ndarray]:
     if not isinstance(folds, int) or not 2 <= folds <= units:
         raise ValueError(f"`folds` must be from 2 to the number of {kind}, {units}; got {folds!r}.")
     if cluster is not None:
+        if (left := units + units // -folds) < FEWEST_CLUSTERS:
+            raise ValueError(
+                f"With {folds} folds, only {left} of the {units} clusters would be fitted at a "
+                f"time, but {FEWEST_CLUSTERS} are needed. Use more folds, or more clusters."
+            )
         fold = (rng.permutation(units) % folds)[cluster]
         return (rows.copies * (fold == k) for k in range(folds))
     if total > max(rows.count, _MOST_DEALT):
@@ -71,7 +77,7 @@ class _Training:
         seen, self.y, self.inputs = node.observations, own.var.value, own.energy_inputs
         self.whole, self.share = seen.rows, 1.0
         self.rows = lsl.Value(np.arange(len(self.y)), _name=f"{node.name}_training_rows")
-        per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
+        per_row = node.own_layout().per_row
         taken = {k: lsl.Calc(_take, self.inputs[k], self.rows) for k in sorted(per_row)}
         # A calibration has taken the place of any temperature, and each fold gets its own.
         own.set_inputs(**{**(self.inputs if own.correction else own.kwinputs), **taken})

@@ -29,8 +29,7 @@ def variable_labels(nodes: Iterable[LossNode]) -> dict[str, list[list[str]]]:
     """
     labels: dict[str, list[list[str]]] = {}
     for node in nodes:
-        seen = node.observations
-        per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
+        per_row = node.own_layout().per_row
         for name, source in node.energy_inputs.items():
             shape = np.shape(source.value)[name in per_row :]
             axes = node.energy.input_labels(name, shape, site_labels(node))

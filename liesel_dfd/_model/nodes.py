@@ -272,6 +272,13 @@ class LossNode(lsl.Dist):
         """Check the inputs' shapes against data of this shape."""
         return self.energy.layout(shape, integer, inputs, self.per_row)
 
+    def own_layout(self, inputs: Inputs | None = None) -> Layout:
+        """How the node's own data meet these inputs, or else its current ones."""
+        seen = self.observations
+        return self.layout(
+            seen.shape, seen.integer, self.input_values() if inputs is None else inputs
+        )
+
     def total(self, seen: Observations, inputs: Inputs, corrected: bool = True) -> SummedLoss:
         """The summed loss on these data, for inputs of these shapes."""
         inputs = dict(inputs)

@@ -1,6 +1,7 @@
 """`response`: a ready observed variable for a family, with stated priors and a safe loss."""
 
 import logging
+from dataclasses import replace
 from typing import Any, Literal
 
 import liesel.model as lsl
@@ -163,8 +164,10 @@ def response(
     if unused.any() and not family.space.continuous and np.all(y % 1 == 0):
         y = y.astype(np.int32)
     rows = describe_rows(len(y), align.own_labels, align, weights, frequencies, cluster)
-    seen = observe(y, family, labels, rows, missing)
-    codes, typical = seen.codes, rows.repeated(max(_ROWS_FOR_PRIORS, len(y)))
+    typical = replace(rows, frequencies=rows.counted).repeated(max(_ROWS_FOR_PRIORS, len(y)))
+    if isinstance(mixed := family.space, Mixed) and labels and frequencies is not None:
+        family = family.on(Mixed.of(mixed.kinds, labels, y[typical]))
+    codes = observe(y, family, labels, rows, missing).codes
     sites = labels or Labels.numbered(codes.shape[1])
     given = {key: aligned_input(value, key, sites.names, align) for key, value in inputs.items()}
     y_codes, shown = (

@@ -47,7 +47,7 @@ class Comparison:
         """The family, if its edges are other than its couplings."""
         self.departures = draws.reshape(count, -1, *posterior.leading)
         seen, inputs = node.observations, node.input_values()
-        layout = node.layout(seen.shape, seen.integer, inputs)
+        layout = node.own_layout(inputs)
         told = comparable_entries(node.energy, seen, inputs, layout, {name: tuple(shape)})[name]
         self.comparable = (told & np.asarray(part.informed.value)).reshape(count, -1)
         effect = part.effect.var

@@ -129,7 +129,7 @@ def _without_slashes(data: "xr.Dataset") -> "xr.Dataset":
 def _with_gaps(node: LossNode) -> np.ndarray:
     """The data, with rows repeated by their frequencies, as those of `simulate` are."""
     seen = node.observations
-    codes = seen.codes if seen.gaps is None else np.where(seen.gaps, np.nan, seen.codes)
+    codes = seen.with_gaps
     return codes[seen.rows.repeated()]
 
 

@@ -145,8 +145,7 @@ def usual_row(node: LossNode) -> np.ndarray:
 
 
 def _per_row(node: LossNode) -> frozenset[str]:
-    seen = node.observations
-    return node.layout(seen.shape, seen.integer, node.input_values()).per_row
+    return node.own_layout().per_row
 
 
 def _replaceable(node: LossNode) -> dict[str, lsl.Node]:

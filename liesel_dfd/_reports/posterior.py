@@ -161,7 +161,7 @@ class Posterior:
     def _effects(self, node: LossNode) -> Iterable[lsl.Var]:
         """The named steps from the parameters to a loss that neither run over rows nor add size."""
         seen = node.observations
-        per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
+        per_row = node.own_layout().per_row
         for name, source in node.energy_inputs.items():
             for var in {n.var for n in upstream([source]) if n.var and n.var.weak}:
                 above = {n.var for n in upstream([var.value_node]) if n.var}

@@ -117,8 +117,8 @@ def summary(
 def _group_table(
     posterior: Posterior, node: LossNode, group: Any, variables: Any, level: float
 ) -> pd.DataFrame:
-    code, seen, tables = group_code(node, group), node.observations, {}
-    per_row = node.layout(seen.shape, seen.integer, node.input_values()).per_row
+    code, _seen, tables = group_code(node, group), node.observations, {}
+    per_row = node.own_layout().per_row
     moving = (k for k, source in node.energy_inputs.items() if posterior.sources(source))
     known = sorted({name.removesuffix(BY_GROUP) for name in moving} - per_row)
     for name in chosen_inputs(variables, known):
@@ -248,7 +248,7 @@ def graph_of(
         seen, precision = node.observations, np.ones((1, 1))
         if family.space.continuous:
             precision = posterior.input_draws(node, "precision", code, or_fixed=True)
-        y = seen.codes if seen.gaps is None else np.where(seen.gaps, np.nan, seen.codes)
+        y = seen.with_gaps
         draws = by_entry(family.edge_weights(coupling, precision, y[seen.rows.repeated(10**5)]))
         columns, name = columns | {"weight": draws.mean((1, 2)), "signed": signed}, "weight"
     first, second = np.array(labels.names, object)[pairs.T]
