@@ -67,6 +67,7 @@ def test_refusals(change, options, message):
         model_of(change(clinic(60)[1]), **options)
 
 
+@pytest.mark.slow
 def test_the_loss_is_minus_the_log_of_the_full_conditionals():
     (y, frame), rng = clinic(30), np.random.default_rng(1)
     model = model_of(frame)
@@ -146,6 +147,7 @@ def test_a_precision_matrix_that_is_not_positive_has_no_posterior_mass():
     assert model.log_prob == -np.inf
 
 
+@pytest.mark.slow
 def test_a_block_is_one_edge_under_the_prior():
     model = model_of(clinic(40)[1], coupling=dfd.spike_and_slab, temperature=1.0)
     prior = model.vars["coupling_latent"].dist_node.init_dist()
@@ -194,6 +196,7 @@ def test_selection_in_groups_with_gaps():
     assert dfd.edges(fit, group="b").loc["smoker-site", "selected"]
 
 
+@pytest.mark.slow
 def test_blume_capel_items_match_maximum_likelihood():
     case, rng = CASES["blume_capel"], np.random.default_rng(0)
     truth = {k: 0.5 * v for k, v in case.inputs(rng).items()}
@@ -211,3 +214,14 @@ def test_blume_capel_items_match_maximum_likelihood():
     found = dfd.minimize(model_of(pd.DataFrame(y + 1, columns=[*"abc"]), family)).position
     errors = np.sqrt(np.diag(np.linalg.inv(spread)) / len(y))
     assert np.all(np.abs(np.concatenate([found[k] for k in truth]) - exact) < 0.3 * errors)
+
+
+@pytest.mark.slow
+def test_a_correlation_near_one_has_its_usual_standard_error():
+    y = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.98], [0.98, 1]], 300)
+    found = dfd.calibrate(model_of(pd.DataFrame(y, columns=["a", "b"])))
+    entries, r = found.table()["estimate"], np.corrcoef(y.T)[0, 1]
+    powers = entries.index.str[0].map({"c": 1, "f": 0, "p": -0.5}).to_numpy()
+    slopes = r * powers / entries.where(powers != 0, 1).to_numpy()
+    error = np.sqrt(slopes @ found.covariance @ slopes)
+    assert error == pytest.approx((1 - r**2) / np.sqrt(300), rel=0.2)

@@ -25,6 +25,8 @@ _TARGET_ROWS = 8.0
 # With fewer rows than this, or a mean leverage above the next, J comes from simulation.
 _FEW_ROWS = 30
 _SATURATED = 0.5
+# With more parameters, the simulated data sets are too few to tell the shape of J.
+_MOST_SIMULATED = 500
 
 
 class Sandwich(NamedTuple):
@@ -79,8 +81,28 @@ def sandwich(
     weight *= np.clip(2 - 2 * leverage / _SATURATED, 0, 1)
     variance *= np.sqrt(weight)
     variance *= np.sqrt(weight)[:, None]
-    variance[np.diag_indices_from(variance)] += (1 - weight) * dispersion
+    if not simulate and _is_far_from_round(surface, x, 1 - weight.mean()):
+        shape = _simulated_scores(surface, x, seed) @ basis
+        shape = (shape - shape.mean(0)) * np.sqrt((1 - weight) / shape.var(0).mean() / len(shape))
+        variance += dispersion * shape.T @ shape
+    else:
+        variance[np.diag_indices_from(variance)] += (1 - weight) * dispersion
     return Sandwich(basis, curvature, variance, float(dispersion))
+
+
+def _is_far_from_round(surface: Surface, x: np.ndarray, shrinkage: float) -> bool:
+    """Whether J must be shrunk towards its shape under the model, and not towards H.
+
+    If continuous columns are nearly collinear, J / H is about twice the smallest eigenvalue of
+    their correlations in some directions. Shrinking towards H would multiply those variances.
+    """
+    node = surface.node
+    real, seen = [*node.energy.space.continuous], node.observations
+    if len(real) < 2 or surface.size > _MOST_SIMULATED:
+        return False
+    y = (surface.table.completions.y if surface.table.completions else seen.codes)[:, real]
+    smallest = np.linalg.eigvalsh(np.nan_to_num(np.corrcoef(y.T)))[0]
+    return bool(shrinkage > 2 * smallest and node.energy.normalisable(surface.inputs(x)))
 
 
 def _leverage_axes(
