@@ -138,11 +138,11 @@ def _table(predictor: Predictor, guesses: np.ndarray, held: np.ndarray, rows: Ro
     unordered = predictor.unordered()
 
     def measures(own: np.ndarray) -> pd.DataFrame:
-        parts = guesses[own], codes[own], values[own], rows.take(own)
+        parts, some = (guesses[own], codes[own], values[own]), rows.take(own)
         return pd.DataFrame(
             [
-                _measures(*(part[..., g] for part in parts[:3]), parts[3], *kinds)
-                for g, kinds in enumerate(zip(binary | unordered, unordered, strict=True))
+                _measures(parts[0][..., g], parts[1][:, g], parts[2][:, g], some, two or free, free)
+                for g, (two, free) in enumerate(zip(binary, unordered, strict=True))
             ],
             pd.Index(predictor.names(shown=True)[sites], name="site"),
         )

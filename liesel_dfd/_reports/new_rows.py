@@ -95,7 +95,7 @@ class NewRows:
     def are_fitted(self) -> bool:
         """Whether nothing that runs over rows has been replaced."""
         count = len(self.node.observations.codes)
-        above = upstream(self.node.energy_inputs[name] for name in _per_row(self.node))
+        above = upstream(self.node.energy_inputs[name] for name in self.node.own_layout().per_row)
         replaced = [node for node in above if key_of(node) in self.fixed]
         return self.y is None and not any(np.shape(n.value)[:1] == (count,) for n in replaced)
 
@@ -105,7 +105,7 @@ class NewRows:
         first = {name: jax.device_put(values[0]) for name, values in varying.items()}
         inputs = _inputs_at(node, self.fixed | first)
         y = seen.codes if self.y is None else self.y
-        lengths = {name: len(inputs[name]) for name in sorted(_per_row(node))}
+        lengths = {name: len(inputs[name]) for name in sorted(node.own_layout().per_row)}
         count = rows or next(iter(lengths.values()), len(y))
         if self.y is not None and not node.energy.space.keeps_total and count != len(y):
             source = "`rows` is" if rows else f"`{next(iter(lengths))}` is calculated for"
@@ -142,10 +142,6 @@ def answers_matter(node: LossNode) -> bool:
 
 def usual_row(node: LossNode) -> np.ndarray:
     return np.quantile(node.observations.codes, 0.5, axis=0, method="lower")
-
-
-def _per_row(node: LossNode) -> frozenset[str]:
-    return node.own_layout().per_row
 
 
 def _replaceable(node: LossNode) -> dict[str, lsl.Node]:

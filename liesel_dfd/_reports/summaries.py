@@ -117,7 +117,7 @@ def summary(
 def _group_table(
     posterior: Posterior, node: LossNode, group: Any, variables: Any, level: float
 ) -> pd.DataFrame:
-    code, _seen, tables = group_code(node, group), node.observations, {}
+    code, tables = group_code(node, group), {}
     per_row = node.own_layout().per_row
     moving = (k for k, source in node.energy_inputs.items() if posterior.sources(source))
     known = sorted({name.removesuffix(BY_GROUP) for name in moving} - per_row)
@@ -234,8 +234,8 @@ def graph_of(
     if own and (draws == 0).any():
         # An edge that one group alone has is switched on in all, and is near zero in the others.
         columns["inclusion"] = (draws != 0).mean((1, 2))
-        departures = differences_in(node.energy_inputs)[name].departures
-        departures = posterior.values_or_fixed(departures, name)
+        varying = differences_in(node.energy_inputs)[name].departures
+        departures = posterior.values_or_fixed(varying, name)
         differs = (departures != 0).any(2).mean((0, 1)) >= 0.5
         differs = np.bincount(family.edge_of(sites), _by_pair(np.asarray(differs), ends, 0)) > 0
         clear = selected_edges(family, sites, coupling, clear_if_included(draws, level), level)
