@@ -24,7 +24,7 @@ def selection_rule(graph: Graph, level: float) -> str:
     if "bayes_factor" in graph.table:
         return "inclusion probability ≥ 0.5"
     if "inclusion" in graph.table:
-        return f"included, and {style.percent(level)} interval excludes 0"
+        return "included in this group"
     return f"{style.percent(level)} interval excludes 0"
 
 
