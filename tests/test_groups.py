@@ -42,6 +42,9 @@ def test_each_row_has_the_loss_of_its_own_group(name):
     changes = {k: v - v.mean(0) for k, v in changes.items() if k != "sizes"}
     given = {f"{k}_difference": v if count > 2 else v[1] - v[0] for k, v in changes.items()}
     y = case.draw(rng, shared, 24)
+    # A group in which an item never varies would take the other groups' couplings.
+    while name == "blume_capel" and not all(np.ptp(y[k::count], 0).all() for k in range(count)):
+        y = case.draw(rng, shared, 24)
     own = [shared | {k: shared[k] + v[group] for k, v in changes.items()} for group in groups]
     kind = case.losses()[list(CASES).index(name) % 3]
     model = model_of(y, case.node(kind, shared | given, by=groups, temperature=1.0))

@@ -70,7 +70,14 @@ def first_metric(surfaces: Sequence[Surface]) -> tuple[np.ndarray, np.ndarray]:
     """A start, and the Gram matrix of the log-ratios' slopes there."""
     cut = surfaces[0].cut
     x = cut.start
-    gram = Sum(surfaces, [Weights(gram=s.per_move(s.at(x, "valid"))) for s in surfaces])
+    # A continuous site's moves are so short that only the loss's own curvature shows their weight.
+    weights = [
+        Weights(own=4 * s.weight)
+        if s.node.energy.space.continuous
+        else Weights(gram=s.per_move(s.at(x, "valid")))
+        for s in surfaces
+    ]
+    gram = Sum(surfaces, weights)
     metric = gram.curvature(x)
     if metric.ndim == 2 and not np.all(np.diag(metric) > 0):
         # Products of parameters have no slope where both start at zero.

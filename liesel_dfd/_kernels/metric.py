@@ -15,10 +15,11 @@ from .._estimation.matrices import eigen, equilibrate
 from .._jax.arrays import AnyArray, times
 
 # With more parameters than this, only `_LOW_RANK` directions get a scale of their own.
-_FULL_RANK = 600
+_FULL_RANK = 1000
 _LOW_RANK = 200
 # What the scaling so far is worth, in draws, at the least.
 _PRIOR_DRAWS = 5
+_SPOILT = 1.02
 
 
 class Metric(NamedTuple):
@@ -66,6 +67,14 @@ def from_curvature(curvature: np.ndarray, diagonal: bool = False) -> Metric:
     return _most_uneven(1 / root / np.sqrt(middle), axes, np.sqrt(middle / values), rank)
 
 
+def _whitened(metric: Metric, draws: np.ndarray, slopes: np.ndarray) -> list[np.ndarray]:
+    """Their summed squares are least for the best scaling."""
+    z, g = draws / metric.scale, slopes * metric.scale
+    z += (z @ metric.axes * (1 / metric.lengths - 1)) @ metric.axes.T
+    g += (g @ metric.axes * (metric.lengths - 1)) @ metric.axes.T
+    return [z, g]
+
+
 def learn(metric: Metric, draws: np.ndarray, slopes: np.ndarray) -> Metric:
     """A better scaling, from draws and the log-density's gradients at them."""
     size, rank = metric.axes.shape
@@ -78,14 +87,15 @@ def learn(metric: Metric, draws: np.ndarray, slopes: np.ndarray) -> Metric:
     spread = np.sum((draws / metric.scale) ** 2, 0) / (1 + loadings @ (metric.lengths**2 - 1))
     steepness = np.sum((slopes * metric.scale) ** 2, 0) / (1 + loadings @ (metric.lengths**-2 - 1))
     ratio = (spread + _PRIOR_DRAWS) / (steepness + _PRIOR_DRAWS)
-    metric = metric._replace(scale=metric.scale * ratio**0.25)
+    rescaled = metric._replace(scale=metric.scale * ratio**0.25)
     if rank == 0:
-        return metric
+        return rescaled
+    # Where parameters nearly cancel, the noise in their own scales would spoil a good scaling.
+    before, after = (np.sum(np.square(_whitened(m, draws, slopes))) for m in (metric, rescaled))
+    metric = rescaled if after < _SPOILT * before else metric
 
     # Then the rest, within the directions that the draws and the old axes span.
-    z, g = draws / metric.scale, slopes * metric.scale
-    z += (z @ metric.axes * (1 / metric.lengths - 1)) @ metric.axes.T
-    g += (g @ metric.axes * (metric.lengths - 1)) @ metric.axes.T
+    z, g = _whitened(metric, draws, slopes)
     span = metric.axes
     if rank < size:
         span = linalg.qr(np.hstack([span, z.T, g.T]), mode="economic")[0]

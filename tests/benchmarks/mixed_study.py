@@ -102,7 +102,7 @@ def speed(columns="mixed", selection=""):
         y = dfd.response(dfd.MixedMRF({"education": "categorical"}), frame, **options)
     fit = dfd.fit(y, seed=1, show_progress=False)
     seconds = time.process_time() - start
-    print(f"{columns} {selection}: {seconds:.1f} CPU seconds, converged {fit.converged}")
+    print(f"{columns} {selection}: {seconds:.1f} CPU seconds, {fit.verdict}")
 
 
 if __name__ == "__main__":
