@@ -1,6 +1,5 @@
 """The loss nodes. Saved models name these classes and their attributes."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -43,6 +42,8 @@ from .liesel_internals import forget, guard_assignments, rehearse_assignments, v
 from .neighbour_check import check_neighbours
 from .not_calibrated import NotCalibratedError, refuse_when_used
 from .predictive import Predictive
+from .readiness import why_not_ready
+from .row_options import pop_row_options
 from .sharing import check_shared_columns
 
 
@@ -55,18 +56,6 @@ def _checked_temperature(value: Any) -> Any:
                 "it out and call dfd.calibrate(model) to have it chosen."
             )
     return value
-
-
-_ROW_OPTIONS = "missing", "weights", "frequencies", "cluster", BY
-
-
-def _is_option(name: str, inputs: Inputs, energy: Energy) -> bool:
-    if name not in inputs:
-        return False
-    arguments = inspect.signature(getattr(energy, "function", energy.log_q)).parameters
-    any_name = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
-    is_variable = isinstance(inputs[name], lsl.Var | lsl.Node)
-    return not (name in arguments or (any_name and is_variable))
 
 
 class LossNode(lsl.Dist):
@@ -111,7 +100,7 @@ class LossNode(lsl.Dist):
         self.loss.on(self.energy.space)
         self.labels: Labels | None = None if space is None else space.labels
         self.per_row = frozenset([per_row] if isinstance(per_row, str) else per_row)
-        options = {k: inputs.pop(k) for k in _ROW_OPTIONS if _is_option(k, inputs, self.energy)}
+        options = pop_row_options(inputs, self.energy)
         self.missing = checked_missing(options.pop("missing", "raise"))
         by = options.pop(BY, None)
         self.rows = rows_by_position(**options)
@@ -283,7 +272,7 @@ class LossNode(lsl.Dist):
         """The summed loss on these data, for inputs of these shapes."""
         inputs = dict(inputs)
         shapes = tuple((name, v.shape, v.dtype) for name, v in inputs.items())
-        correction = self.correction if corrected and self._calibrated_on(seen) else None
+        correction = self.correction if corrected and self.calibrated_on(seen) else None
         if correction and correction.rows is None and correction.completions is None:
             correction = None
 
@@ -316,52 +305,14 @@ class LossNode(lsl.Dist):
         }
         self.energy.check(seen.codes, fixed)
 
-    def _calibrated_on(self, seen: Observations | None) -> bool:
+    def calibrated_on(self, seen: Observations | None) -> bool:
         if self.correction is None or self._watch is None or seen is None:
             return False
         return seen.fingerprint == self.correction.data and self._watch.value is not None
 
-    def _why_not_ready(self) -> str | None:
-        if self.observations is None and self.correction is not None:
-            return (
-                f"The calibration of {self.title} holds for its own data, not for data that "
-                "change inside a compiled program, as in gs.optim_flat. Use dfd.minimize, or a "
-                "node with a temperature."
-            )
-        if self.observations is None and self.rows is not None and self.rows.described:
-            return (
-                f"The `{next(iter(self.rows.described))}` of {self.title} belong to its own rows, "
-                "not to data that change inside a compiled program. Use dfd.minimize or dfd.fit."
-            )
-        open_ended = self.energy.space.keeps_total and not self.energy.space.highest
-        if self.observations is None and self.loss.conditional and open_ended:
-            return (
-                f"The data of {self.title} change inside a compiled program, as in gs.optim_flat, "
-                "so its full conditionals have no known length. Use dfd.LogisticRatio."
-            )
-        if self.correction is not None and not self._calibrated_on(self.observations):
-            return (
-                f"The calibration of {self.title} is stale: its data, covariates or fixed inputs "
-                "have changed, or a prior that it rests on. Call dfd.calibrate(model) again."
-            )
-        if self.correction is None and "temperature" not in self.kwinputs:
-            return (
-                f"There is no temperature on {self.title}, so it cannot be sampled. Call "
-                "dfd.calibrate(model) first, or give the node a temperature."
-            )
-        seen = self.observations
-        if self.correction is None and seen is not None:
-            reason = "missing cells" if len(seen.incomplete) else "clusters"
-            if len(seen.incomplete) or seen.rows.cluster is not None:
-                return (
-                    f"A temperature cannot allow for the {reason} of {self.title}. Leave it out, "
-                    "and call dfd.calibrate(model) or dfd.fit."
-                )
-        return None
-
     def require_ready(self) -> None:
         """Raise `NotCalibratedError` unless the node has a temperature that fits its data."""
-        if message := self._why_not_ready():
+        if message := why_not_ready(self):
             raise NotCalibratedError(message)
 
     def set_correction(self, correction: Correction, priors_of: Iterable[str] = ()) -> None:
@@ -381,7 +332,7 @@ class LossNode(lsl.Dist):
             for node in upstream(self.kwinputs.values()):
                 if isinstance(node, lsl.Value):
                     rehearse_assignments(node)
-        if message := self._why_not_ready():
+        if message := why_not_ready(self):
             assert self.at is not None
             value = refuse_when_used(message, (inputs, self.at.value)) if traced else -np.inf
             self.state = lsl.NodeState(jnp.asarray(value, float), False)
