@@ -48,8 +48,8 @@ def test_a_true_model_fails_at_the_stated_rate_despite_many_entries_and_ties():
     node = model(dfd.Ising(), np.eye(12)).vars["y"].dist_node
     failures = 0
     for _ in range(400):
-        found = standard_statistics(node, (rng.random((40, 30, 12)) < shares).astype(int))
-        failures += not _verdicts(found, 0.89)["passed"].all()
+        y = (rng.random((40, 30, 12)) < shares).astype(int)
+        failures += not _verdicts(standard_statistics(node, y, y[0] >= 0), {}, 0.89)["passed"].all()
     assert 0.06 < failures / 400 < 0.145
 
 

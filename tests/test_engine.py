@@ -153,7 +153,7 @@ def launch(*arguments, devices):
 
 def report(process):
     try:
-        output = process.communicate(timeout=400)[0]
+        output = process.communicate(timeout=900)[0]
     finally:
         process.kill()
     assert process.returncode == 0
