@@ -19,6 +19,7 @@ from ._families.lattice import Lattice
 from ._families.mixed import MixedMRF
 from ._families.ordinal import OrdinalMRF
 from ._families.potts import Potts
+from ._fit.bytecode import load_model
 from ._fit.compare import cross_validate
 from ._fit.fit import fit
 from ._fit.predictability import predictability
@@ -100,6 +101,7 @@ __all__ = [
     "horseshoe",
     "impute",
     "load",
+    "load_model",
     "minimize",
     "network_layout",
     "overall_difference",

@@ -33,13 +33,13 @@ PACKAGES = ["blackjax", "dill", "jax", "liesel", "numpy", "pandas", "tfp-nightly
 CASES = [*saved.QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in saved.SLOW)]
 
 
-def save(stage, folder):
+def save(stage, folder, python=sys.executable):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     with TemporaryDirectory() as temporary:
         source = first_release.unpack(Path(temporary).resolve())
         options = {"PYTHONPATH": str(source), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-        command = [sys.executable, saved.__file__, stage, folder]
+        command = [python, saved.__file__, stage, folder]
         subprocess.run(command, cwd=source, env=os.environ | options, check=True)
 
 
@@ -68,6 +68,19 @@ def slow(pytestconfig):
 @pytest.fixture
 def stem(name, request):
     return request.getfixturevalue("quick" if name in saved.QUICK else "slow") / name
+
+
+@pytest.fixture(scope="module")
+def other_python(tmp_path_factory):
+    """The project's environment under the other minor version of Python that it supports."""
+    other, uv = "3.13" if sys.version_info >= (3, 14) else "3.14", os.environ.get("UV")
+    folder = tmp_path_factory.mktemp("python")
+    options = os.environ | {"PYENV_VERSION": other, "UV_PROJECT_ENVIRONMENT": str(folder)}
+    if not uv or subprocess.run([uv, "python", "find", other], env=options).returncode:
+        pytest.skip(f"Needs Python {other}, and ./run")
+    command = [uv, "sync", "--no-dev", "--python", other]
+    subprocess.run(command, cwd=first_release.ROOT, env=options, check=True)
+    return folder / "bin" / "python"
 
 
 def model_at(stem):
@@ -243,3 +256,45 @@ def test_saved_kernels_sample_the_same_posterior(slow, name):
     if "inclusion" in old:
         error = np.hypot(old["inclusion_mcse"], new["inclusion_mcse"])["coupling"]
         assert ((new["inclusion"] - old["inclusion"])["coupling"].abs() < 4.5 * error).all()
+
+
+def test_load_model_opens_a_script_s_functions_under_the_same_python(quick):
+    stem = quick / "plain_log_q"
+    assert_same_log_probs(dfd.load_model(f"{stem}.model"), read(stem, "expected"))
+
+
+FITS = """
+import numpy as np, liesel_dfd as dfd
+y = np.random.default_rng(0).binomial(1, [0.2, 0.5, 0.6], (200, 3))
+fit = dfd.fit(dfd.response(dfd.Ising(), y), seed=1, save_path="family")
+dfd.summary(fit).to_pickle("summary")
+own = dfd.ExponentialFamily(lambda y: y)
+dfd.fit(dfd.response(own, y, space=dfd.Binary()), seed=1, save_path="own")
+"""
+
+
+@pytest.mark.slow
+def test_files_from_another_python_open_unless_they_hold_a_script_s_functions(
+    other_python, tmp_path
+):
+    folder = tmp_path / "first"
+    save("quick", folder, other_python)
+    own = {"hierarchy", "own_family", "exponential_family", "plain_log_q"}
+    own |= {"ratios_counts", "ratios_ordinal"}
+    for name in saved.QUICK.keys() - own:
+        model, expected = dfd.load_model(folder / f"{name}.model"), read(folder / name, "expected")
+        assert_same_log_probs(model, expected)
+        assert_same_tables(model, expected["draws"], expected["tables"])
+    for name in own:
+        with pytest.raises(ValueError, match=r"Open it under Python 3\.1[34]"):
+            dfd.load_model(folder / f"{name}.model")
+    results = gs.SamplingResults.pkl_load(folder / "run.results")
+    tables = read(folder / "run", "expected")["tables"]
+    assert_same_tables(dfd.load_model(folder / "run.model"), results, tables)
+
+    subprocess.run([other_python, "-c", FITS], cwd=tmp_path, check=True)
+    fit = dfd.load(tmp_path / "family")
+    pd.testing.assert_frame_equal(dfd.summary(fit), pd.read_pickle(tmp_path / "summary"))
+    assert fit.extend(200).converged
+    with pytest.raises(ValueError, match="function <lambda>"):
+        dfd.load(tmp_path / "own")

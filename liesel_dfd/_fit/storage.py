@@ -8,10 +8,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import jax
 
 from .._engine.files import replacing
+from .bytecode import Pickler
 
 FORMAT = 1
 _HEADER, _CONTENT = "liesel_dfd.json", "fit.pickle"
@@ -23,8 +23,7 @@ def write(file: Path, content: dict[str, Any]) -> None:
     with replacing(file) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(_HEADER, json.dumps(header))
         with archive.open(_CONTENT, "w", force_zip64=True) as member:
-            # Unlike dill, it takes along the global names that a script's functions use.
-            cloudpickle.dump(content, member)
+            Pickler(member).dump(content)
 
 
 def read(file: Path) -> dict[str, Any]:
