@@ -2,6 +2,7 @@
 
 import inspect
 
+import jax
 import jax.numpy as jnp
 import liesel.model as lsl
 import numpy as np
@@ -14,8 +15,10 @@ from matplotlib.figure import Figure
 from scipy import integrate, stats
 
 import liesel_dfd as dfd
+from liesel_dfd._core import summed_loss
 from liesel_dfd._core.energy import Energy
 from liesel_dfd._core.grouped import Grouped
+from liesel_dfd._jax.batches import batches_of_one_kind
 from liesel_dfd._reports.evidence import any_included, chi_square, from_chi_square
 
 FIELD, COUPLING = np.full(4, -0.5), np.array([0.8, 0.0, -0.6, 0.5, 0.0, 0.0])
@@ -51,6 +54,35 @@ def test_each_row_has_the_loss_of_its_own_group(name):
     expected = [slow_loss(case, kind, *row) for row in zip(y, own, strict=True)]
     np.testing.assert_allclose(dfd.pointwise_loss(model), expected, rtol=2e-4, atol=2e-4)
     assert model.log_prob == pytest.approx(-sum(expected), rel=2e-4)
+
+
+@pytest.mark.parametrize("name", slow_except(CASES, "ordinal_mrf"))
+def test_batches_of_one_group_give_the_same_loss_and_slope(name, monkeypatch):
+    case, rng = CASES[name], np.random.default_rng(1)
+    shared, groups = case.inputs(rng), rng.permutation(np.repeat([0, 1, 2], [170, 95, 35]))
+    y, weights = case.draw(rng, shared, 300), rng.uniform(0.5, 2, 300)
+    changes = {k: rng.normal(0, 0.03, (3, *np.shape(v))) for k, v in shared.items() if k != "sizes"}
+    changes = {f"{k}_difference": (v - v.mean(0)).astype(np.float32) for k, v in changes.items()}
+
+    def loss_and_slope():
+        given = {k: lsl.Var.new_value(v, name=k) for k, v in changes.items()}
+        options = {"by": groups, "weights": weights, "temperature": 1.0}
+        model = model_of(y, case.node(case.losses()[0], shared | given, **options))
+        both = jax.value_and_grad(lambda x: model.update_state(x)["_model_log_prob"].value)
+        return np.concatenate([np.ravel(part) for part in jax.tree.leaves(both(changes))])
+
+    at_once = loss_and_slope()
+    monkeypatch.setattr(summed_loss, "_FEW_RATIOS", 0)
+    np.testing.assert_allclose(loss_and_slope(), at_once, rtol=2e-4, atol=2e-3)
+
+
+def test_batches_hold_each_row_once_and_never_mix_groups():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        groups = rng.choice(6, rng.integers(1, 3000), p=rng.dirichlet(np.full(6, 0.5)))
+        rows, real = batches_of_one_kind(groups, 400)
+        assert sorted(rows[real]) == list(range(len(groups)))
+        assert rows.shape[1] <= 400 and not np.ptp(groups[rows], axis=1).any()
 
 
 def test_the_wrapper_passes_on_whatever_a_family_overrides():

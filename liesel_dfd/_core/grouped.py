@@ -60,7 +60,7 @@ class Grouped(Energy):
         for name in added.keys() & layout.per_row:
             value = shared[name]
             shared[name] = value + for_each_row(added.pop(name), inputs[BY], value.ndim)
-        plain = _without_groups(layout)
+        plain = without_groups(layout)
         each = jax.vmap(lambda own: function(_sum(shared, own), plain), axis_size=len(self.names))
         return each(added)
 
@@ -136,7 +136,7 @@ class Grouped(Energy):
     def describe(
         self, y: np.ndarray, shift: Callable[[AnyArray], AnyArray], inputs: Inputs, layout: Layout
     ) -> Description | None:
-        plain = _without_groups(layout)
+        plain = without_groups(layout)
         own = jax.eval_shape(lambda values: self.of_group(values, 0), dict(inputs))
         if (found := self.inner.describe(y, shift, own, plain)) is None:
             return None
@@ -201,7 +201,7 @@ def _sum(shared: Inputs, added: Inputs) -> dict[str, AnyArray]:
     return {**shared, **{name: shared.get(name, 0) + value for name, value in added.items()}}
 
 
-def _without_groups(layout: Layout) -> Layout:
+def without_groups(layout: Layout) -> Layout:
     return layout._replace(per_row=layout.per_row - {BY})
 
 

@@ -15,7 +15,7 @@ from .._jax.memory import require_memory
 from .._jax.program import compiled
 from .completions import Completions
 from .energy import ALL, Energy, Inputs, Layout
-from .grouped import BY
+from .grouped import BY, Grouped, without_groups
 from .losses import Loss
 from .rows import Rows
 from .spaces import Moves
@@ -85,6 +85,12 @@ class LossTable:
         filled = self.completions
         inputs = self.layout.row_inputs(inputs, filled.source) if filled else inputs
         return inputs if self.groups is None else {**inputs, BY: self.groups}
+
+    def in_group(self, inputs: Inputs, group: AnyArray) -> tuple["LossTable", Inputs]:
+        """The table and inputs without `by`, for rows that are all in this group."""
+        assert isinstance(self.energy, Grouped)
+        plain = replace(self, energy=self.energy.inner, layout=without_groups(self.layout))
+        return plain, self.energy.of_group(inputs, group)
 
     @cached_property
     def incidence(self) -> sparse.csr_array:

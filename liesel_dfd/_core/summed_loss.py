@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from .._jax.arrays import AnyArray, float_type, put
-from .._jax.batches import sum_in_batches
+from .._jax.batches import batches_of_one_kind, sum_in_batches
 from .._jax.precision import in_float64
 from .._jax.program import Program, run, stage
 from .correction import Correction, Stretch
@@ -103,22 +103,32 @@ class SummedLoss:
         table = self.table
         moves, blocks, units = table.shape
         size = _BATCH_RATIOS // (moves * blocks)
-        groups = {} if table.groups is None else {BY: table.groups}
-        whole = table.terms is not None or self.stretch or table.layout.per_row - groups.keys()
-        if whole or not _BATCH_ROWS <= size <= units / 2 or jax.default_backend() != "cpu":
+        per_row = table.layout.per_row - (set() if table.groups is None else {BY})
+        if table.terms is not None or self.stretch or per_row or jax.default_backend() != "cpu":
+            return self._sum_at_once(inputs)
+        weight, by_row = self.weight, (table.y, self.offset, table.groups)
+        if table.groups is not None and moves * blocks * units >= _FEW_RATIOS:
+            # At once, every row would be evaluated with the inputs of every group.
+            rows, real = batches_of_one_kind(table.groups, max(size, _BATCH_ROWS))
+            size, rows = rows.shape[1], rows.ravel()
+            weight, by_row = jax.tree.map(lambda array: array[..., rows], (weight, by_row))
+            weight = weight * real.ravel()
+        elif _BATCH_ROWS <= size <= units / 2:
+            size = math.ceil(units / math.ceil(units / size))
+        else:
             return self._sum_at_once(inputs)
 
         def batch(inputs: Inputs, weight: jax.Array, by_row: Any) -> tuple[jax.Array, jax.Array]:
             y, offset, groups = by_row
-            total, finite = self._on_rows(weight, y, offset)._sum_at_once({**inputs, **groups})
+            part = self._on_rows(weight, y, offset)
+            if groups is not None:
+                one, inputs = part.table.in_group(inputs, groups[0])
+                part = replace(part, table=one)
+            total, finite = part._sum_at_once(inputs)
             return total, jnp.where(finite, 0.0, 1.0)
 
-        size = math.ceil(units / math.ceil(units / size))
-        by_row, shared = (
-            (table.y, self.offset, groups),
-            {k: inputs[k] for k in inputs if k not in groups},
-        )
-        total, faults = sum_in_batches(batch, shared, self.weight, by_row, size)
+        shared = {k: inputs[k] for k in inputs if k not in table.layout.per_row}
+        total, faults = sum_in_batches(batch, shared, weight, by_row, size)
         return total, faults == 0
 
     def _sum_at_once(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:

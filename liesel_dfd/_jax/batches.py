@@ -6,9 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from .program import Program, stage
+
+# What a batch costs by itself, in rows.
+_OVERHEAD = 50
 
 
 def sum_in_batches(
@@ -25,6 +29,15 @@ def sum_in_batches(
     arguments = dict(inputs), *jax.eval_shape(partial(_batch, size), 0, weight, by_row)
     # As a program, the function's constants are arguments, which a derivative rule needs.
     return _total(size, stage(function, *arguments), dict(inputs), weight, by_row)
+
+
+def batches_of_one_kind(kinds: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of each batch, shape (batches, size), and which of them are not mere padding."""
+    counts, sizes = np.unique(kinds, return_counts=True)[1], np.arange(1, most + 1)
+    size = sizes[np.argmin(np.ceil(counts / sizes[:, None]).sum(1) * (sizes + _OVERHEAD))]
+    members = np.split(np.argsort(kinds, kind="stable"), np.cumsum(counts)[:-1])
+    rows = np.concatenate([np.pad(own, (0, -len(own) % size), "edge") for own in members])
+    return rows.reshape(-1, size), (np.diff(rows, prepend=-1) != 0).reshape(-1, size)
 
 
 def _batch(size: int, number: Any, weight: jax.Array, by_row: Any) -> tuple[jax.Array, Any]:
