@@ -34,7 +34,7 @@ def sum_in_batches(
 def batches_of_one_kind(kinds: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows of each batch, shape (batches, size), and which of them are not mere padding."""
     counts, sizes = np.unique(kinds, return_counts=True)[1], np.arange(1, most + 1)
-    size = sizes[np.argmin(np.ceil(counts / sizes[:, None]).sum(1) * (sizes + _OVERHEAD))]
+    size = int(sizes[np.argmin(np.ceil(counts / sizes[:, None]).sum(1) * (sizes + _OVERHEAD))])
     members = np.split(np.argsort(kinds, kind="stable"), np.cumsum(counts)[:-1])
     rows = np.concatenate([np.pad(own, (0, -len(own) % size), "edge") for own in members])
     return rows.reshape(-1, size), (np.diff(rows, prepend=-1) != 0).reshape(-1, size)
