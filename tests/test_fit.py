@@ -332,7 +332,7 @@ def test_bad_paths_and_files_get_clear_messages(tmp_path, monkeypatch):
     fit.save(file)
     whole = file.read_bytes()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(storage.cloudpickle, "dump", lambda *_: 1 / 0)
+        patch.setattr(storage.Pickler, "dump", lambda *_: 1 / 0)
         fit.save(file)
     assert file.read_bytes() == whole and len(list(tmp_path.iterdir())) == 1
     middle = len(whole) // 2
